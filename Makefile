@@ -1,0 +1,40 @@
+PYTHON ?= python3
+OUT ?= out
+BIN := .venv/bin
+METADATA := settings.ini setup.py pyproject.toml
+
+.PHONY: report test lab export bench docs
+
+report: .venv/.installed  ## run the audit on the embedded digits
+	$(BIN)/centroid-affinity report audit -o "$(OUT)"
+
+test: .venv/.installed-dev  ## lint, type-check, and run every notebook and test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -n 2 --dist worksteal
+
+lab: .venv/.installed-dev .venv/.installed-lab  ## open the notebooks
+	$(BIN)/jupyter lab nbs
+
+export: .venv/.installed-dev  ## format the notebooks and write the package from them
+	$(BIN)/ruff format nbs
+	$(BIN)/nbdev-export
+	$(BIN)/nbdev-clean
+
+bench: .venv/.installed  ## time the fast paths beside their baselines
+	$(BIN)/centroid-affinity report benchmarks -o "$(OUT)/benchmarks"
+
+docs:  ## build the site in _site; needs Quarto
+	quarto render
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: $(METADATA) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -e .
+	touch $@
+
+.venv/.installed-%: $(METADATA) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -e ".[$*]"
+	touch $@ .venv/.installed
