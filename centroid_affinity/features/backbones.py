@@ -68,7 +68,7 @@ def _own_preprocessing(model: Any) -> Transform | None:
         return transform
     return None
 
-# %% ../../nbs/3_features/302_backbones.ipynb #13658af3
+# %% ../../nbs/3_features/302_backbones.ipynb #91cb2717
 def _from_transformers(name: str) -> nn.Module:
     import transformers
 
@@ -88,7 +88,9 @@ def _from_transformers(name: str) -> nn.Module:
         key for key in report["missing_keys"] if not re.search("pooler|mask_token", key)
     ]:
         raise InputError(f"The checkpoint has no weights for {some(sorted(missing), 3)}")
-    loaded: nn.Module = getattr(model, "vision_model", model)
+    tower: Any = getattr(model, "vision_model", model)  # of CLIP or SigLIP
+    tower.name_or_path = model.name_or_path  # where its preprocessing is found
+    loaded: nn.Module = tower
     return loaded
 
 
