@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['Html', 'Report', 'audit_alignment', 'audit_concepts', 'audit_quality', 'audit_summary', 'benchmarks_summary',
-           'benchmarks_table', 'figure', 'heading', 'table']
+           'benchmarks_table', 'claims', 'figure', 'heading', 'table']
 
-# %% ../nbs/8_output/898_pages.ipynb #30274215
+# %% ../nbs/8_output/898_pages.ipynb #6db90821
 from centroid_affinity.output.audit_page import (
     audit_alignment,
     audit_concepts,
@@ -14,13 +14,13 @@ from centroid_affinity.output.audit_page import (
     audit_summary,
 )
 from .output.benchmarks_page import benchmarks_summary, benchmarks_table
-from .output.html import Html, figure, heading, table
+from .output.html import Html, claims, figure, heading, table
 from .output.record import Report
 
-# %% ../nbs/8_output/898_pages.ipynb #80689395
+# %% ../nbs/8_output/898_pages.ipynb #2c43430e
 # fmt: off
 _all_ = [
     "Html", "Report", "audit_alignment", "audit_concepts", "audit_quality", "audit_summary",
-    "benchmarks_summary", "benchmarks_table", "figure", "heading", "table",
+    "benchmarks_summary", "benchmarks_table", "claims", "figure", "heading", "table",
 ]
 # fmt: on

@@ -56,6 +56,18 @@ def write_json(path: Path, content: Any) -> None:
     """Write readable, strictly valid JSON, atomically."""
     write_atomically(path, json.dumps(content, indent=1, allow_nan=False).encode() + b"\n")
 
+# %% ../../nbs/0_core/003_files.ipynb #c1014374
+def write_table(path: Path, frame: Any) -> Path:
+    """Write a DataFrame as CSV, without its index, atomically."""
+
+    def as_text(value: Any) -> Any:
+        is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{value}" if is_formula else value
+
+    text = frame.map(as_text).rename(columns=as_text).to_csv(index=False)
+    write_atomically(path, text.encode("utf-8-sig"))
+    return path
+
 # %% ../../nbs/0_core/003_files.ipynb #99f6054a
 def write_tensors(folder: Path, stem: str, tensors: Mapping[str, Tensor]) -> str:
     """Write a safetensors file, and return its name, which ends in its CRC-32."""

@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # %% auto #0
-__all__ = ['Html', 'heading', 'table', 'figure']
+__all__ = ['Html', 'heading', 'table', 'claims', 'figure']
 
-# %% ../../nbs/8_output/801_html.ipynb #c91f6d58
+# %% ../../nbs/8_output/801_html.ipynb #b608bf7e
 STYLE = """
 .ca { --line: #d9dde3; --soft: #5b6572; --tint: #f4f6f9; overflow-wrap: break-word;
   font: 16px/1.55 system-ui, -apple-system, "Segoe UI", Roboto, sans-serif }
@@ -44,6 +44,8 @@ STYLE = """
 .ca thead th { vertical-align: bottom }
 .ca th[colspan] { text-align: center }
 .ca th.text, .ca td.text { text-align: left }
+.ca b.yes { color: #1a7f4b }
+.ca b.no { color: #b3261e }
 .ca tbody th { font-weight: normal }
 .ca tbody small { display: block; line-height: 1.3 }
 .ca figure { margin: 1.4em 0; text-align: center }
@@ -75,7 +77,7 @@ class Html:
     def __repr__(self) -> str:
         return f"Html({len(self.markup):,} characters)"
 
-# %% ../../nbs/8_output/801_html.ipynb #d25b67d3
+# %% ../../nbs/8_output/801_html.ipynb #69f03a47
 def render(template: str, **values: Any) -> Html:
     """Fill a template, escaping every value."""
     import jinja2
@@ -104,12 +106,21 @@ _TABLE = """
 {% endfor %}</tr>{% endfor %}
 </tbody></table></div>
 """
+_CLAIMS = """
+<div class="scroll"><table><thead><tr><th class="text">The paper's claim</th>
+<th class="text">Measured here</th><th class="text">Holds?</th></tr></thead><tbody>
+{% for claim, measured, verdict in rows %}
+<tr><td class="text">{{ claim }}</td><td class="text">{{ measured }}</td><td class="text">
+<b class="{{ verdict }}">{{ verdict }}</b></td></tr>
+{% endfor %}
+</tbody></table></div>
+"""
 _FIGURE = """
 <figure><img src="data:image/png;base64,{{ png }}" width="{{ width }}" alt="{{ caption }}">
 <figcaption>{{ caption }}</figcaption></figure>
 """
 
-# %% ../../nbs/8_output/801_html.ipynb #17cc0fa3
+# %% ../../nbs/8_output/801_html.ipynb #5d412dc5
 def heading(
     title: str,
     facts: Mapping[str, Any] | None = None,
@@ -125,6 +136,12 @@ def table(frame: pd.DataFrame, formats: Mapping[str, str] | None = None) -> Html
     columns = [(name, values.dtype.kind not in "iuf") for name, values in frame.items()]
     styles = [(formats or {}).get(name, "") for name in frame.columns]
     return render(_TABLE, columns=columns, styles=styles, rows=frame.itertuples(index=False))
+
+
+def claims(rows: Iterable[tuple[str, str, bool | None]]) -> Html:
+    """A paper's claims, each with what was measured and whether it held; `None` is unclear."""
+    words = [(*row[:2], "unclear" if row[2] is None else "yes" if row[2] else "no") for row in rows]
+    return render(_CLAIMS, rows=words)
 
 
 def figure(drawing: Figure | Axes, caption: str) -> Html:
