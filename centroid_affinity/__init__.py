@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['plots', 'pages', 'audit', 'benchmark', 'load', 'Audit', 'SpaceAudit', 'capture', 'centroids', 'Capture',
            'cub_concepts', 'digit_concepts', 'digits', 'read_concepts', 'digit_network', 'extract', 'Features',
-           'evaluate', 'fit_sae', 'pooled_codes', 'probe_accuracy', 'Evaluation', 'SparseAutoencoder', 'align',
-           'cone_fit', 'Alignment', 'ConeFit', 'fit_cbm', 'ConceptBottleneck', 'run_report', 'CentroidAffinityError',
-           'CentroidAffinityWarning', 'Dictionary', 'FormatError', 'InputError', 'InputTypeError', 'NotFoundError',
-           'ReportError', 'Rows']
+           'evaluate', 'fit_dictionary', 'fit_sae', 'pooled_codes', 'probe_accuracy', 'stability', 'top_examples',
+           'Evaluation', 'SparseAutoencoder', 'Stability', 'align', 'cone_fit', 'Alignment', 'ConeFit', 'fit_cbm',
+           'ConceptBottleneck', 'run_report', 'CentroidAffinityError', 'CentroidAffinityWarning', 'Dictionary',
+           'FormatError', 'InputError', 'InputTypeError', 'NotFoundError', 'ReportError', 'Rows']
 
-# %% ../nbs/8_output/899_package.ipynb #abbd112f
+# %% ../nbs/8_output/899_package.ipynb #145076fe
 from . import pages, plots
 from .concepts.bottleneck import ConceptBottleneck
 from .concepts.fitting import fit_cbm
@@ -31,8 +31,11 @@ from .data.concept_tables import read_concepts
 from .data.cub import cub_concepts
 from .data.digits import digit_concepts, digits
 from .dictionaries.autoencoder import SparseAutoencoder
+from .dictionaries.classical import fit_dictionary
 from .dictionaries.evaluation import Evaluation, evaluate, pooled_codes
+from .dictionaries.examples import top_examples
 from .dictionaries.fitting import fit_sae
+from .dictionaries.matched_atoms import Stability, stability
 from .dictionaries.probes import probe_accuracy
 from .features.extraction import extract
 from .features.small_networks import digit_network
@@ -46,7 +49,7 @@ from .studies.findings import Audit
 from .studies.loading import load
 from .studies.one_space import SpaceAudit
 
-# %% ../nbs/8_output/899_package.ipynb #2063e5f8
+# %% ../nbs/8_output/899_package.ipynb #feeca25b
 # fmt: off
 _all_ = [
     "plots", "pages",
@@ -59,7 +62,8 @@ _all_ = [
     # features
     "digit_network", "extract", "Features",
     # dictionaries
-    "evaluate", "fit_sae", "pooled_codes", "probe_accuracy", "Evaluation", "SparseAutoencoder",
+    "evaluate", "fit_dictionary", "fit_sae", "pooled_codes", "probe_accuracy", "stability",
+    "top_examples", "Evaluation", "SparseAutoencoder", "Stability",
     # cones
     "align", "cone_fit", "Alignment", "ConeFit",
     # concepts
