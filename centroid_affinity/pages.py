@@ -6,7 +6,7 @@
 __all__ = ['Html', 'Report', 'audit_alignment', 'audit_concepts', 'audit_quality', 'audit_summary', 'benchmarks_summary',
            'benchmarks_table', 'claims', 'figure', 'heading', 'table']
 
-# %% ../nbs/8_output/898_pages.ipynb #6db90821
+# %% ../nbs/8_output/898_pages.ipynb #d59764b3
 from centroid_affinity.output.audit_page import (
     audit_alignment,
     audit_concepts,

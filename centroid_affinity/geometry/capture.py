@@ -31,7 +31,7 @@ from centroid_affinity.geometry.component import (
 # %% auto #0
 __all__ = ['Capture', 'capture']
 
-# %% ../../nbs/1_geometry/102_capture.ipynb #37353fac
+# %% ../../nbs/1_geometry/102_capture.ipynb #1924e48f
 @dataclass(eq=False)
 class Tap:
     """What a pass saw at one site. `directions` turns the output into the vectors to pull back."""
@@ -41,6 +41,7 @@ class Tap:
     inputs: Tensor = field(init=False)
     outputs: Tensor = field(init=False)
     products: list[Tensor] = field(default_factory=list)
+    sole_input: bool = False  # whether the first module was given nothing but `inputs`
 
 # %% ../../nbs/1_geometry/102_capture.ipynb #57db36f4
 @dataclass
@@ -90,7 +91,7 @@ def _pull_back(y: Tensor, anchor: Tensor, v: Tensor, site: Site, *, keep: bool) 
         )
     return product
 
-# %% ../../nbs/1_geometry/102_capture.ipynb #37370751
+# %% ../../nbs/1_geometry/102_capture.ipynb #efde2347
 class _Finished(Exception):
     """Every tap has what it needs, so the rest of the model need not run."""
 
@@ -117,6 +118,7 @@ class _Pass:
             return None
         given = main_tensor((args, kwargs), f"the input of {tap.site}")
         tap.inputs = given.detach().clone()
+        tap.sole_input = len(args) == 1 and args[0] is given and not kwargs
         if tap.directions is None:
             return None
         tracked = self.tracked[tap] = _track(self.swap.current(given), tap.site)
@@ -170,7 +172,7 @@ def observe(model: nn.Module, x: ModelInput, taps: Sequence[Tap], *, stop_early:
         raise _never_ran(next(tap for tap in taps if tap in run.waiting))
     return output
 
-# %% ../../nbs/1_geometry/102_capture.ipynb #17b93aad
+# %% ../../nbs/1_geometry/102_capture.ipynb #a2d2b5fe
 def _is_unambiguous(model: nn.Module, call: Call) -> bool:
     path = call.name.split(".")
     lineage = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
@@ -183,6 +185,14 @@ def listen(model: nn.Module, x: ModelInput, taps: Sequence[Tap]) -> None:
     """Fill the taps, running as little of a borrowed model as is safe."""
     calls = [call for tap in taps for call in (tap.site.first, tap.site.last)]
     observe(model, x, taps, stop_early=all(_is_unambiguous(model, call) for call in calls))
+
+
+def runs_alone(tap: Tap) -> bool:
+    """Whether the site's module, called by itself on the tap's inputs, repeats its outputs."""
+    if tap.site.is_span or not tap.sole_input or tap.site.first.module._forward_pre_hooks:
+        return False
+    again = main_tensor(call_model(tap.site.first.module, tap.inputs), "the output")
+    return torch.equal(again, tap.outputs)
 
 
 def as_result(values: Tensor, x: ModelInput) -> Tensor:

@@ -53,12 +53,24 @@ class Mlp:
         first, *others = (weights @ matrix_of(layer) for weights, layer in terms)
         return sum(others, first)
 
-# %% ../../nbs/1_geometry/103_mlp.ipynb #fc54bc00
+# %% ../../nbs/1_geometry/103_mlp.ipynb #e03c9e87
 _POINTWISE_LAYERS = (
     *(nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish),
-    *(nn.Softplus, nn.Hardswish, nn.Tanh, nn.Sigmoid),
+    *(nn.Softplus, nn.Hardswish, nn.Tanh, nn.Sigmoid, nn.Hardtanh, nn.Hardsigmoid),
+    *(nn.PReLU, nn.CELU, nn.SELU),
 )
 _POINTWISE_FUNCTIONS = (F.relu, F.leaky_relu, F.gelu, F.silu, torch.relu, torch.tanh, torch.sigmoid)
+
+
+class Pointwise(nn.Module):
+    """The base of this package's own activations, which treat each number alone."""
+
+
+def is_activation(module: nn.Module) -> bool:
+    """Whether the module is known to treat each number alone."""
+    home = type(module).__module__
+    is_listed = home in ("transformers.activations", "timm.layers.activations")
+    return is_listed or type(module) in _POINTWISE_LAYERS or isinstance(module, Pointwise)
 
 
 def _role(module: nn.Module) -> str | None:
@@ -68,8 +80,7 @@ def _role(module: nn.Module) -> str | None:
         return "linear"
     if kind in (nn.Identity, nn.Dropout):
         return "nothing"
-    is_activation = home in ("transformers.activations", "timm.layers.activations")
-    return "pointwise" if is_activation or kind in _POINTWISE_LAYERS else None
+    return "pointwise" if is_activation(module) else None
 
 
 class _Tracer(fx.Tracer):
