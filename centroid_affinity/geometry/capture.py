@@ -172,7 +172,7 @@ def observe(model: nn.Module, x: ModelInput, taps: Sequence[Tap], *, stop_early:
         raise _never_ran(next(tap for tap in taps if tap in run.waiting))
     return output
 
-# %% ../../nbs/1_geometry/102_capture.ipynb #a2d2b5fe
+# %% ../../nbs/1_geometry/102_capture.ipynb #87d0ee7a
 def _is_unambiguous(model: nn.Module, call: Call) -> bool:
     path = call.name.split(".")
     lineage = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
@@ -195,13 +195,21 @@ def runs_alone(tap: Tap) -> bool:
     return torch.equal(again, tap.outputs)
 
 
+def find_sites(model: nn.Module, component: Any) -> dict[Any, Site]:
+    """The site of one component, or of each in a list."""
+    names = component if isinstance(component, list | tuple) else [component]
+    if not names:
+        raise InputError("component is empty. Name at least one.")
+    return dict(zip(names, [find_site(model, name) for name in names], strict=True))
+
+
 def as_result(values: Tensor, x: ModelInput) -> Tensor:
     """`values` on the device of `x`, with half precision widened to float32."""
     given = main_tensor(x, "x") if isinstance(x, Mapping) else as_tensor("x", x)
     is_half = values.dtype in (torch.float16, torch.bfloat16)
     return values.to(given.device, torch.float32 if is_half else values.dtype)
 
-# %% ../../nbs/1_geometry/102_capture.ipynb #d50caabe
+# %% ../../nbs/1_geometry/102_capture.ipynb #3aa57cff
 @dataclass(frozen=True)
 class Capture:
     """What entered a component, and what left it."""
@@ -216,12 +224,11 @@ def capture(model: nn.Module, x: ModelInput, component: str | None = None) -> Ca
 def capture(model: nn.Module, x: ModelInput, component: list[str]) -> dict[str, Capture]: ...
 def capture(model: nn.Module, x: ModelInput, component: Any = None) -> Any:
     """The inputs and outputs of a component. A list of components gives a dict, from one pass."""
-    several = isinstance(component, list | tuple)
-    taps = {name: Tap(find_site(model, name)) for name in (component if several else [component])}
+    taps = {name: Tap(site) for name, site in find_sites(model, component).items()}
     with borrowed(model):
         listen(model, x, list(taps.values()))
     seen = {
         name: Capture(as_result(tap.inputs, x), as_result(tap.outputs, x))
         for name, tap in taps.items()
     }
-    return seen if several else seen[component]
+    return seen if isinstance(component, list | tuple) else seen[component]

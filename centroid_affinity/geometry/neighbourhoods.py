@@ -32,13 +32,14 @@ def as_points(argument: str, values: Any) -> Tensor:
     check_finite(argument, points)
     return points
 
-# %% ../../nbs/1_geometry/107_neighbourhoods.ipynb #26f5a46f
+# %% ../../nbs/1_geometry/107_neighbourhoods.ipynb #3525ce1f
 def ball(x: Any, radius: float, n: int, *, seed: int = 0) -> Tensor:
     """`n` points drawn uniformly from the Euclidean ball around `x`, as `[n, *x.shape]`."""
     centre, draw = as_points("x", x), generator(seed)
     radius, n, d = check_number("radius", radius, zero=True), check_count("n", n), centre.numel()
-    offsets = torch.randn(n, d, generator=draw, dtype=centre.dtype)
-    lengths = radius * torch.rand(n, 1, generator=draw, dtype=centre.dtype) ** (1 / d)
+    # Drawn in one type, so that a seed gives the same ball in float32 and in float64.
+    offsets = torch.randn(n, d, generator=draw, dtype=torch.float32).to(centre.dtype)
+    lengths = radius * torch.rand(n, 1, generator=draw, dtype=torch.float64) ** (1 / d)
     offsets *= lengths / offsets.norm(dim=1, keepdim=True).clamp(min=1e-30)
     return centre + offsets.view(n, *centre.shape).to(centre.device)
 
@@ -52,7 +53,7 @@ def _singular_values(centred: Tensor, exact: bool) -> Tensor:
     values = torch.linalg.eigvalsh(wide @ wide.mT)
     return values.clamp(min=0).sqrt()
 
-# %% ../../nbs/1_geometry/107_neighbourhoods.ipynb #39177deb
+# %% ../../nbs/1_geometry/107_neighbourhoods.ipynb #5fe0d7c5
 def effective_dimension(points: Any) -> Tensor:
     """The number of directions in which each centred cloud spreads: `[..., n, d]` gives `[...]`."""
     given = as_tensor("points", points)
@@ -62,7 +63,8 @@ def effective_dimension(points: Any) -> Tensor:
     stored = torch.finfo(given.dtype).eps / 2 if given.is_floating_point() else 0
     with own_modes(grad=False):
         wide = cloud.double()
-        rounding = max(stored, 4 * torch.finfo(cloud.dtype).eps) * wide.norm(dim=(-2, -1))
+        computed = max(4 * torch.finfo(cloud.dtype).eps, 1e-13)  # the latter is the SVD's own error
+        rounding = max(stored, computed) * wide.norm(dim=(-2, -1))
         spread = _singular_values(wide - wide.mean(-2, keepdim=True), cloud.dtype == torch.float64)
         spread = spread.where(spread > rounding[..., None], 0)
         total = spread.sum(-1)

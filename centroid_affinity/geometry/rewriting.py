@@ -101,7 +101,7 @@ class _Forward:
         with Intercept(self.rule, self.scope):
             return self.__wrapped__(*args, **kwargs)
 
-# %% ../../nbs/1_geometry/105_rewriting.ipynb #1751d087
+# %% ../../nbs/1_geometry/105_rewriting.ipynb #9c9ee82d
 def _may_call_activations(module: nn.Module) -> bool:
     home = type(module).__module__
     if "forward" in vars(module) or home == "torch.nn.modules.transformer":
@@ -166,6 +166,7 @@ def rewritten(
         return model
     scope = Scope(site)
     for module in filter(_may_call_activations, list(model.modules())):
-        _intercepting(module, rule, scope, None if module._parameters else rule.module(module))
+        stand_in = None if module._parameters else rule.module(copy.copy(module))
+        _intercepting(module, rule, scope, stand_in)
     scope.attach(model)
     return model
