@@ -6,13 +6,13 @@
 __all__ = ['plots', 'pages', 'audit', 'benchmark', 'load', 'Audit', 'SpaceAudit', 'affinity', 'affinity_map', 'affinity_path',
            'ball', 'capture', 'centroids', 'drift', 'effective_dimension', 'harden', 'local_centroids',
            'neuron_attribution', 'radii', 'soften', 'Affinity', 'Capture', 'cub_concepts', 'digit_concepts', 'digits',
-           'read_concepts', 'digit_network', 'extract', 'Features', 'evaluate', 'fit_dictionary', 'fit_sae',
-           'pooled_codes', 'probe_accuracy', 'stability', 'top_examples', 'Evaluation', 'SparseAutoencoder',
+           'read_concepts', 'digit_network', 'extract', 'Features', 'as_dictionary', 'evaluate', 'fit_dictionary',
+           'fit_sae', 'pooled_codes', 'probe_accuracy', 'stability', 'top_examples', 'Evaluation', 'SparseAutoencoder',
            'Stability', 'align', 'cone_fit', 'Alignment', 'ConeFit', 'fit_cbm', 'ConceptBottleneck', 'run_report',
            'CentroidAffinityError', 'CentroidAffinityWarning', 'Dictionary', 'FormatError', 'InputError',
            'InputTypeError', 'NotFoundError', 'ReportError', 'Rows']
 
-# %% ../nbs/8_output/899_package.ipynb #89f72b04
+# %% ../nbs/8_output/899_package.ipynb #e7626a2a
 from . import pages, plots
 from .concepts.bottleneck import ConceptBottleneck
 from .concepts.fitting import fit_cbm
@@ -37,6 +37,7 @@ from .dictionaries.classical import fit_dictionary
 from .dictionaries.evaluation import Evaluation, evaluate, pooled_codes
 from .dictionaries.examples import top_examples
 from .dictionaries.fitting import fit_sae
+from .dictionaries.live import as_dictionary
 from .dictionaries.matched_atoms import Stability, stability
 from .dictionaries.probes import probe_accuracy
 from .features.extraction import extract
@@ -57,7 +58,7 @@ from .studies.findings import Audit
 from .studies.loading import load
 from .studies.one_space import SpaceAudit
 
-# %% ../nbs/8_output/899_package.ipynb #2df585a8
+# %% ../nbs/8_output/899_package.ipynb #ff7df248
 # fmt: off
 _all_ = [
     "plots", "pages",
@@ -72,8 +73,8 @@ _all_ = [
     # features
     "digit_network", "extract", "Features",
     # dictionaries
-    "evaluate", "fit_dictionary", "fit_sae", "pooled_codes", "probe_accuracy", "stability",
-    "top_examples", "Evaluation", "SparseAutoencoder", "Stability",
+    "as_dictionary", "evaluate", "fit_dictionary", "fit_sae", "pooled_codes", "probe_accuracy",
+    "stability", "top_examples", "Evaluation", "SparseAutoencoder", "Stability",
     # cones
     "align", "cone_fit", "Alignment", "ConeFit",
     # concepts
