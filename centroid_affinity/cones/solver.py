@@ -118,7 +118,7 @@ def solve(
     alpha[left] = exact.to(alpha)
     return alpha, int((_violation(d, v, l1, exact) > tolerance).sum())
 
-# %% ../../nbs/5_cones/501_solver.ipynb #801ffa13
+# %% ../../nbs/5_cones/501_solver.ipynb #8c527cd0
 def unit_rows(vectors: Tensor) -> Tensor:
     """Rows scaled to length 1, at any magnitude. Zero rows stay zero."""
     tiny = torch.finfo(vectors.dtype).tiny
@@ -126,12 +126,25 @@ def unit_rows(vectors: Tensor) -> Tensor:
     return vectors.div_(vectors.norm(dim=1, keepdim=True).clamp(min=tiny))
 
 
-def _directions(argument: str, given: Dictionary | Matrix) -> Tensor:
-    return as_rows(
-        given.atoms if isinstance(given, Dictionary) else given, argument, at_least=1
-    ).tensor()
+def directions_of(argument: str, given: Dictionary | Matrix) -> Tensor:
+    """A dictionary's atoms, or the rows of a matrix."""
+    matrix = given.atoms if isinstance(given, Dictionary) else given
+    return as_rows(matrix, argument, at_least=1).tensor()
 
-# %% ../../nbs/5_cones/501_solver.ipynb #89a38312
+
+def unit_pair(
+    atoms: Dictionary | Matrix, targets: Dictionary | Matrix, device: Device
+) -> tuple[Tensor, Tensor]:
+    """Checked atoms and targets at unit length, in one type, on the device."""
+    d, v = directions_of("atoms", atoms), directions_of("targets", targets)
+    if d.shape[1] != v.shape[1]:
+        raise InputError(f"atoms have width {d.shape[1]}, but targets have width {v.shape[1]}.")
+    if len(zero := (~v.any(1)).nonzero()):
+        raise InputError(f"Target {int(zero[0])} is zero, so it has no direction. Leave it out.")
+    where, dtype = pick_device(device), torch.promote_types(d.dtype, v.dtype)
+    return unit_rows(d.to(where, dtype)), unit_rows(v.to(where, dtype))
+
+# %% ../../nbs/5_cones/501_solver.ipynb #d0d37aa3
 @dataclass(frozen=True)
 class ConeFit:
     """How unit targets are made of unit atoms. All but `coverage` have a row per target."""
@@ -164,18 +177,13 @@ def cone_fit(
     the violation of the KKT conditions: by default 1e-5 in float32 and 1e-9 in float64.
     `max_iterations` stops the solver early, with a warning if it has not finished.
     """
-    d, v = _directions("atoms", atoms), _directions("targets", targets)
-    if d.shape[1] != v.shape[1]:
-        raise InputError(f"atoms have width {d.shape[1]}, but targets have width {v.shape[1]}.")
-    if len(zero := (~v.any(1)).nonzero()):
-        raise InputError(f"Target {int(zero[0])} is zero, so it has no direction. Leave it out.")
-    home, where, dtype = d.device, pick_device(device), torch.promote_types(d.dtype, v.dtype)
-    default = 1e-9 if dtype == torch.float64 else 1e-5
+    atoms = directions_of("atoms", atoms)
+    home, (d, v) = atoms.device, unit_pair(atoms, targets, device)
+    default = 1e-9 if d.dtype == torch.float64 else 1e-5
     tolerance = check_number("tolerance", default if tolerance is None else tolerance)
     l1 = check_number("l1", l1, zero=True)
     limit = None if max_iterations is None else check_count("max_iterations", max_iterations)
     with own_modes(grad=False):
-        d, v = unit_rows(d.to(where, dtype)), unit_rows(v.to(where, dtype))
         alpha, unfinished = solve(d, v, l1, tolerance, limit)
         alpha[:, ~d.any(1)] = 0
         rebuilt = alpha @ d

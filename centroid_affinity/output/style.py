@@ -13,13 +13,28 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/8_output/802_style.ipynb #d118f866
+# %% ../../nbs/8_output/802_style.ipynb #6263272c
 COLOURS = {
     "activations": "#2166ac",
     "centroids": "#d6601d",
     "inputs": "#1a7f4b",
     "embedding": "#7b4fa3",
     "baseline": "#8a929c",
+}
+FAMILY_NAMES = {
+    "vanilla": "Vanilla",
+    "topk": "TopK",
+    "batchtopk": "BatchTopK",
+    "jumprelu": "JumpReLU",
+    "mp": "Matching pursuit",
+    "archetypal": "Archetypal",
+}
+SHORT_VERDICTS = {
+    "beats both nulls": "both",
+    "beats only the isotropic null": "isotropic",
+    "beats only the covariance null": "covariance",
+    "beats neither null": "neither",
+    "cannot be measured": "–",
 }
 
 
