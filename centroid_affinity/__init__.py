@@ -8,15 +8,19 @@ __all__ = ['plots', 'pages', 'audit', 'benchmark', 'load', 'Audit', 'SpaceAudit'
            'neuron_attribution', 'radii', 'soften', 'Affinity', 'Capture', 'cub_concepts', 'digit_concepts', 'digits',
            'read_concepts', 'digit_network', 'extract', 'Features', 'as_dictionary', 'evaluate', 'fit_dictionary',
            'fit_sae', 'pooled_codes', 'probe_accuracy', 'stability', 'top_examples', 'Evaluation', 'SparseAutoencoder',
-           'Stability', 'align', 'cone_fit', 'Alignment', 'ConeFit', 'fit_cbm', 'ConceptBottleneck', 'run_report',
+           'Stability', 'align', 'budget_coverage', 'calibrate', 'cone_fit', 'cone_project', 'containment',
+           'null_dictionary', 'Alignment', 'ConeFit', 'fit_cbm', 'ConceptBottleneck', 'run_report',
            'CentroidAffinityError', 'CentroidAffinityWarning', 'Dictionary', 'FormatError', 'InputError',
            'InputTypeError', 'NotFoundError', 'ReportError', 'Rows']
 
-# %% ../nbs/8_output/899_package.ipynb #e7626a2a
+# %% ../nbs/8_output/899_package.ipynb #69caf1d4
 from . import pages, plots
 from .concepts.bottleneck import ConceptBottleneck
 from .concepts.fitting import fit_cbm
 from .cones.alignment import Alignment, align
+from .cones.calibration import calibrate
+from .cones.cone_measures import budget_coverage, cone_project, containment
+from .cones.nulls import null_dictionary
 from .cones.solver import ConeFit, cone_fit
 from .core.dictionary import Dictionary
 from centroid_affinity.core.errors import (
@@ -58,7 +62,7 @@ from .studies.findings import Audit
 from .studies.loading import load
 from .studies.one_space import SpaceAudit
 
-# %% ../nbs/8_output/899_package.ipynb #ff7df248
+# %% ../nbs/8_output/899_package.ipynb #261fda41
 # fmt: off
 _all_ = [
     "plots", "pages",
@@ -76,7 +80,8 @@ _all_ = [
     "as_dictionary", "evaluate", "fit_dictionary", "fit_sae", "pooled_codes", "probe_accuracy",
     "stability", "top_examples", "Evaluation", "SparseAutoencoder", "Stability",
     # cones
-    "align", "cone_fit", "Alignment", "ConeFit",
+    "align", "budget_coverage", "calibrate", "cone_fit", "cone_project", "containment",
+    "null_dictionary", "Alignment", "ConeFit",
     # concepts
     "fit_cbm", "ConceptBottleneck",
     # output
