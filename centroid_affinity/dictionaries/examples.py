@@ -21,14 +21,13 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ['top_examples']
 
-# %% ../../nbs/4_dictionaries/453_examples.ipynb #38a63cd1
-def _chosen_atoms(atoms: Any, n_atoms: int) -> Tensor:
-    if atoms is None:
-        return torch.arange(n_atoms)
-    chosen = as_tensor("atoms", atoms).cpu().flatten()
+# %% ../../nbs/4_dictionaries/453_examples.ipynb #674f6265
+def as_indices(argument: str, values: Any, n: int) -> Tensor:
+    """One or more indices below `n`."""
+    chosen = as_tensor(argument, values).cpu().flatten()
     are_indices = not chosen.is_floating_point() and chosen.dtype != torch.bool
-    if not (len(chosen) and are_indices and 0 <= chosen.min() <= chosen.max() < n_atoms):
-        raise InputError(f"atoms must be one or more whole numbers from 0 to {n_atoms - 1}.")
+    if not (len(chosen) and are_indices and 0 <= chosen.min() <= chosen.max() < n):
+        raise InputError(f"{argument} must be one or more whole numbers from 0 to {n - 1}.")
     return chosen.long()
 
 
@@ -38,7 +37,7 @@ def _best_rows(part: Rows, codes: Tensor, index: Tensor) -> tuple[Tensor, Tensor
     rows = torch.where(codes == best[group], index[:, None].double(), torch.inf)
     return best, -part.pool(-rows, "max")
 
-# %% ../../nbs/4_dictionaries/453_examples.ipynb #c97609dd
+# %% ../../nbs/4_dictionaries/453_examples.ipynb #778c25f6
 def top_examples(
     dictionary: Dictionary, x: Matrix, n: int = 8, *, atoms: Any = None
 ) -> pd.DataFrame:
@@ -53,9 +52,10 @@ def top_examples(
     check_dictionary("dictionary", dictionary)
     rows, n = as_rows(x, at_least=1), check_count("n", n)
     check_rows(dictionary, rows)
-    chosen = _chosen_atoms(atoms, len(dictionary.atoms))
+    n_atoms = len(dictionary.atoms)
+    chosen = as_indices("atoms", range(n_atoms) if atoms is None else atoms, n_atoms)
     top, places = torch.zeros(0, len(chosen)), torch.zeros(0, len(chosen), dtype=torch.long)
-    for index in whole_samples(rows, max(1, min(4096, 2**23 // len(dictionary.atoms)))):
+    for index in whole_samples(rows, max(1, min(4096, 2**23 // n_atoms))):
         part = rows[index]
         best, where = _best_rows(part, dictionary.encode(part.tensor()).cpu()[:, chosen], index)
         # A stable sort gives ties, such as k-means' codes of 1, to the earliest sample.
