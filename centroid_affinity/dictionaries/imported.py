@@ -34,7 +34,7 @@ def _pursue(x: Tensor, atoms: Tensor, steps: int, tolerance: float, stop_on_repe
             break
     return codes
 
-# %% ../../nbs/4_dictionaries/471_imported.ipynb #55d5c928
+# %% ../../nbs/4_dictionaries/471_imported.ipynb #5f5fcbda
 class Imported(Dictionary):
     """An autoencoder in the form that SAELens and sparsify share."""
 
@@ -48,7 +48,7 @@ class Imported(Dictionary):
     _skip: Tensor
 
     def __init__(self, width: int, n_atoms: int, rule: str, **options: Any) -> None:
-        defaults = {"k": None, "centre": True, "normalize": "none", "skip": False}
+        defaults: dict[str, Any] = {"k": None, "centre": True, "normalize": "none", "skip": False}
         defaults |= {"transcode": False, "tolerance": 0.0, "stop_on_repeat": False}
         super().__init__(width=width, n_atoms=n_atoms, rule=rule, **defaults | options)
         shapes: dict[str, tuple[int, ...]] = {"_atoms": (n_atoms, width), "_offset": (width,)}
@@ -85,7 +85,7 @@ class Imported(Dictionary):
         scores = F.linear(x, self._encoder, self._bias)
         if rule == "threshold":
             return scores.masked_fill_(scores <= self._threshold.relu(), 0)
-        groups = scores.unflatten(1, (k if rule == "groupmax" else 1, -1))
+        groups: Tensor = scores.unflatten(1, (k if rule == "groupmax" else 1, -1))
         values, places = groups.topk(1 if rule == "groupmax" else k, sorted=False)
         return groups.zero_().scatter_(2, places, values.relu()).flatten(1)
 

@@ -132,7 +132,7 @@ def read_sae_lens(checkpoint: Checkpoint) -> Imported:
     dictionary.source |= {key: name for key, name in names.items() if isinstance(name, str)}
     return dictionary
 
-# %% ../../nbs/4_dictionaries/472_sae_lens_format.ipynb #8dfb520e
+# %% ../../nbs/4_dictionaries/472_sae_lens_format.ipynb #5fb5e4f2
 def write_sae_lens(dictionary: Imported) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The settings and tensors of a dictionary, as SAELens names them."""
     ours, source = dictionary.settings, dictionary.source
@@ -141,7 +141,7 @@ def write_sae_lens(dictionary: Imported) -> tuple[dict[str, Any], dict[str, Tens
         if is_used:
             raise InputError(f"SAELens's SAEs have no {option}. Use format='sparsify'.")
     names = {key: source[key] for key in ("model_name", "hook_name") if key in source}
-    settings = {
+    settings: dict[str, Any] = {
         "d_in": ours["width"],
         "d_sae": ours["n_atoms"],
         "dtype": "float32",
@@ -151,7 +151,7 @@ def write_sae_lens(dictionary: Imported) -> tuple[dict[str, Any], dict[str, Tens
         "reshape_activations": "none",
         "metadata": {"sae_lens_version": "6.0.0", **names, "centroid_affinity_source": source},
     }
-    tensors = {"W_dec": dictionary.atoms, "b_dec": dictionary._offset}
+    tensors: dict[str, Tensor] = {"W_dec": dictionary.atoms, "b_dec": dictionary._offset}
     if ours["rule"] == "pursuit":
         stops = {"residual_threshold": ours["tolerance"], "max_iterations": ours["k"]}
         stops["stop_on_duplicate_support"] = ours["stop_on_repeat"]
