@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['experiments', 'plots', 'pages', 'audit', 'benchmark', 'load', 'spliced_accuracy', 'Audit', 'SpaceAudit', 'Splice',
            'affinity', 'affinity_map', 'affinity_path', 'ball', 'capture', 'centroids', 'drift', 'effective_dimension',
-           'harden', 'local_centroids', 'neuron_attribution', 'radii', 'soften', 'Affinity', 'Capture', 'cub_concepts',
-           'digit_concepts', 'digits', 'imagenette', 'read_concepts', 'digit_network', 'extract', 'Features',
-           'as_dictionary', 'as_transformer', 'evaluate', 'export_dictionary', 'fit_dictionary', 'fit_sae',
-           'pooled_codes', 'probe_accuracy', 'stability', 'top_examples', 'Evaluation', 'SparseAutoencoder',
-           'Stability', 'align', 'budget_coverage', 'calibrate', 'cone_fit', 'cone_project', 'containment',
-           'null_dictionary', 'Alignment', 'ConeFit', 'fit_cbm', 'ConceptBottleneck', 'run_report',
-           'CentroidAffinityError', 'CentroidAffinityWarning', 'Dictionary', 'FormatError', 'InputError',
-           'InputTypeError', 'NotFoundError', 'ReportError', 'Rows']
+           'harden', 'local_centroids', 'neuron_attribution', 'partition', 'radii', 'soften', 'Affinity', 'Capture',
+           'Partition', 'cub_concepts', 'digit_concepts', 'digits', 'imagenette', 'mnist', 'read_concepts', 'Polygon',
+           'digit_network', 'extract', 'mnist_network', 'polygon_network', 'Features', 'as_dictionary',
+           'as_transformer', 'evaluate', 'export_dictionary', 'fit_dictionary', 'fit_sae', 'pooled_codes',
+           'probe_accuracy', 'stability', 'top_examples', 'Evaluation', 'SparseAutoencoder', 'Stability', 'align',
+           'budget_coverage', 'calibrate', 'cone_fit', 'cone_project', 'containment', 'null_dictionary', 'Alignment',
+           'ConeFit', 'fit_cbm', 'ConceptBottleneck', 'run_report', 'CentroidAffinityError', 'CentroidAffinityWarning',
+           'Dictionary', 'FormatError', 'InputError', 'InputTypeError', 'NotFoundError', 'ReportError', 'Rows']
 
-# %% ../nbs/8_output/899_package.ipynb #73ed7657
+# %% ../nbs/8_output/899_package.ipynb #5a9a6fdd
 from . import experiments, pages, plots
 from .concepts.bottleneck import ConceptBottleneck
 from .concepts.fitting import fit_cbm
@@ -38,6 +38,8 @@ from .data.concept_tables import read_concepts
 from .data.cub import cub_concepts
 from .data.digits import digit_concepts, digits
 from .data.imagenette_folder import imagenette
+from .data.mnist_files import mnist
+from .data.polygons import Polygon
 from .dictionaries.autoencoder import SparseAutoencoder
 from .dictionaries.checkpoints import export_dictionary
 from .dictionaries.classical import fit_dictionary
@@ -49,6 +51,7 @@ from .dictionaries.matched_atoms import Stability, stability
 from .dictionaries.pipelines import as_transformer
 from .dictionaries.probes import probe_accuracy
 from .features.extraction import extract
+from .features.paper_networks import mnist_network, polygon_network
 from .features.small_networks import digit_network
 from .features.store import Features
 from .geometry.affinity_maps import Affinity, affinity, affinity_map, affinity_path
@@ -56,7 +59,9 @@ from .geometry.attribution import neuron_attribution
 from .geometry.capture import Capture, capture
 from .geometry.centroids import centroids
 from .geometry.neighbourhoods import ball, effective_dimension
+from .geometry.partitions import partition
 from .geometry.power_diagrams import radii
+from .geometry.regions import Partition
 from .geometry.saliency import local_centroids
 from .geometry.softening import drift, harden, soften
 from .output.runner import run_report
@@ -67,7 +72,7 @@ from .studies.loading import load
 from .studies.one_space import SpaceAudit
 from .studies.splicing import Splice, spliced_accuracy
 
-# %% ../nbs/8_output/899_package.ipynb #64fd5129
+# %% ../nbs/8_output/899_package.ipynb #6daab347
 # fmt: off
 _all_ = [
     "experiments", "plots", "pages",
@@ -75,12 +80,12 @@ _all_ = [
     "audit", "benchmark", "load", "spliced_accuracy", "Audit", "SpaceAudit", "Splice",
     # geometry
     "affinity", "affinity_map", "affinity_path", "ball", "capture", "centroids", "drift",
-    "effective_dimension", "harden", "local_centroids", "neuron_attribution", "radii", "soften",
-    "Affinity", "Capture",
+    "effective_dimension", "harden", "local_centroids", "neuron_attribution", "partition", "radii",
+    "soften", "Affinity", "Capture", "Partition",
     # data
-    "cub_concepts", "digit_concepts", "digits", "imagenette", "read_concepts",
+    "cub_concepts", "digit_concepts", "digits", "imagenette", "mnist", "read_concepts", "Polygon",
     # features
-    "digit_network", "extract", "Features",
+    "digit_network", "extract", "mnist_network", "polygon_network", "Features",
     # dictionaries
     "as_dictionary", "as_transformer", "evaluate", "export_dictionary", "fit_dictionary", "fit_sae",
     "pooled_codes", "probe_accuracy", "stability", "top_examples", "Evaluation",
