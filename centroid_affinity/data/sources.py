@@ -132,7 +132,7 @@ def _open_folder(folder: Path, seed: int) -> Data:
     name = folder.resolve().name
     return Data(name, samples, lambda i: open_image(root / samples.paths[i]), digest, root, cub)
 
-# %% ../../nbs/2_data/203_sources.ipynb #ab47ba58
+# %% ../../nbs/2_data/203_sources.ipynb #23aa4589
 def _input_and_label(item: Any) -> tuple[Any, Any]:
     from PIL.Image import Image
 
@@ -199,6 +199,8 @@ def _sample_name(parts: Mapping[str, Any], split: str, index: int) -> str:
 
 def open_data(data: Any, seed: int = 0) -> Data:
     """Read any supported form of data, and check all of it."""
+    if isinstance(data, Data):
+        return data
     if isinstance(data, str | os.PathLike):
         return _open_folder(Path(data).expanduser(), seed)
     if isinstance(data, tuple) and len(data) == 2 and hasattr(data[0], "shape"):
