@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/6_concepts/601_joining.ipynb #19730105
+# %% ../../nbs/6_concepts/601_joining.ipynb #ec490371
 @dataclass(frozen=True)
 class Targets:
     """Concept values, kept as a table and an index into it: a row per class stays small."""
@@ -36,6 +36,15 @@ class Targets:
     def of(self, chosen: Tensor) -> Tensor:
         """The values for some rows; NaN where they are unknown."""
         return self.table[self.index[chosen]]
+
+    def counts(self) -> tuple[Tensor, Tensor]:
+        """For each concept, the sum of its known values over the rows, and their number."""
+        used, times = self.index.unique(return_counts=True)
+        totals = torch.zeros(2, len(self.names), dtype=torch.float64)
+        for rows, weights in zip(used.split(4096), times.double().split(4096), strict=True):
+            values = self.table[rows].double()
+            totals += weights @ torch.stack([values.nan_to_num(), (~values.isnan()).double()])
+        return totals[0], totals[1]
 
     def varying(self, chosen: Tensor | slice = slice(None)) -> Tensor:
         """A mask of the concepts that take more than one known value in some rows."""
