@@ -30,3 +30,26 @@ def _close_figures():
     import matplotlib.pyplot as plt
 
     plt.close("all")
+
+
+@pytest.fixture(scope="session")
+def tiny_clip(tmp_path_factory):
+    """The folder of a CLIP model with random weights, which reads one letter at a time."""
+    import transformers
+
+    letters = [letter + end for end in ("", "</w>") for letter in "abcdefghijklmnopqrstuvwxyz"]
+    vocabulary = {t: n for n, t in enumerate([*letters, "<|startoftext|>", "<|endoftext|>"])}
+    tower = {"intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    tokens = {"vocab_size": 54, "bos_token_id": 52, "eos_token_id": 53, "pad_token_id": 53}
+    config = transformers.CLIPConfig(
+        text_config={**tower, **tokens, "hidden_size": 16, "max_position_embeddings": 32},
+        vision_config={**tower, "hidden_size": 24, "image_size": 16, "patch_size": 8},
+        projection_dim=12,
+    )
+    folder = tmp_path_factory.mktemp("tiny-clip", numbered=False)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        transformers.CLIPModel(config).save_pretrained(folder)
+    transformers.CLIPTokenizer(vocab=vocabulary, merges=[]).save_pretrained(folder)
+    transformers.CLIPImageProcessor(size=16, crop_size=16).save_pretrained(folder)
+    return folder
