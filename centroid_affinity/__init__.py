@@ -7,14 +7,15 @@ __all__ = ['experiments', 'plots', 'pages', 'audit', 'benchmark', 'load', 'splic
            'affinity', 'affinity_map', 'affinity_path', 'ball', 'capture', 'centroids', 'drift', 'effective_dimension',
            'harden', 'local_centroids', 'neuron_attribution', 'partition', 'radii', 'soften', 'Affinity', 'Capture',
            'Partition', 'cub_concepts', 'digit_concepts', 'digits', 'imagenette', 'mnist', 'read_concepts', 'Polygon',
-           'digit_network', 'extract', 'mnist_network', 'polygon_network', 'Features', 'as_dictionary',
-           'as_transformer', 'evaluate', 'export_dictionary', 'fit_dictionary', 'fit_sae', 'pooled_codes',
-           'probe_accuracy', 'stability', 'top_examples', 'Evaluation', 'SparseAutoencoder', 'Stability', 'align',
-           'budget_coverage', 'calibrate', 'cone_fit', 'cone_project', 'containment', 'null_dictionary', 'Alignment',
-           'ConeFit', 'fit_cbm', 'ConceptBottleneck', 'run_report', 'CentroidAffinityError', 'CentroidAffinityWarning',
-           'Dictionary', 'FormatError', 'InputError', 'InputTypeError', 'NotFoundError', 'ReportError', 'Rows']
+           'digit_network', 'embed_words', 'extract', 'mnist_network', 'polygon_network', 'score_words', 'Features',
+           'as_dictionary', 'as_transformer', 'evaluate', 'export_dictionary', 'fit_dictionary', 'fit_sae',
+           'pooled_codes', 'probe_accuracy', 'stability', 'top_examples', 'Evaluation', 'SparseAutoencoder',
+           'Stability', 'align', 'budget_coverage', 'calibrate', 'cone_fit', 'cone_project', 'containment',
+           'null_dictionary', 'Alignment', 'ConeFit', 'fit_cbm', 'ConceptBottleneck', 'run_report',
+           'CentroidAffinityError', 'CentroidAffinityWarning', 'Dictionary', 'FormatError', 'InputError',
+           'InputTypeError', 'NotFoundError', 'ReportError', 'Rows']
 
-# %% ../nbs/8_output/899_package.ipynb #5a9a6fdd
+# %% ../nbs/8_output/899_package.ipynb #2a934d17
 from . import experiments, pages, plots
 from .concepts.bottleneck import ConceptBottleneck
 from .concepts.fitting import fit_cbm
@@ -54,6 +55,8 @@ from .features.extraction import extract
 from .features.paper_networks import mnist_network, polygon_network
 from .features.small_networks import digit_network
 from .features.store import Features
+from .features.word_scores import score_words
+from .features.word_vectors import embed_words
 from .geometry.affinity_maps import Affinity, affinity, affinity_map, affinity_path
 from .geometry.attribution import neuron_attribution
 from .geometry.capture import Capture, capture
@@ -72,7 +75,7 @@ from .studies.loading import load
 from .studies.one_space import SpaceAudit
 from .studies.splicing import Splice, spliced_accuracy
 
-# %% ../nbs/8_output/899_package.ipynb #6daab347
+# %% ../nbs/8_output/899_package.ipynb #25825f48
 # fmt: off
 _all_ = [
     "experiments", "plots", "pages",
@@ -85,7 +88,8 @@ _all_ = [
     # data
     "cub_concepts", "digit_concepts", "digits", "imagenette", "mnist", "read_concepts", "Polygon",
     # features
-    "digit_network", "extract", "mnist_network", "polygon_network", "Features",
+    "digit_network", "embed_words", "extract", "mnist_network", "polygon_network", "score_words",
+    "Features",
     # dictionaries
     "as_dictionary", "as_transformer", "evaluate", "export_dictionary", "fit_dictionary", "fit_sae",
     "pooled_codes", "probe_accuracy", "stability", "top_examples", "Evaluation",

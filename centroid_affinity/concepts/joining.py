@@ -62,7 +62,7 @@ def _checked(values: Any) -> Tensor:
         )
     return table
 
-# %% ../../nbs/6_concepts/601_joining.ipynb #f70cbad7
+# %% ../../nbs/6_concepts/601_joining.ipynb #faa473fe
 def _plain(name: str) -> str:
     text = unicodedata.normalize("NFC", name).casefold()
     return re.sub(r"[\s_-]+", " ", text).strip()
@@ -106,7 +106,8 @@ def _match(
 def _rows_for(keys: list[str], samples: Samples) -> Tensor:
     """For each sample, its row in the table; -1 if it has none."""
     by_class = _match(keys, samples.classes, _class_spellings)
-    by_file = _match(keys, samples.paths, _file_spellings)
+    # Spelling out a million file names is slow, and needless if every key is a class.
+    by_file = _match(keys, [] if all(by_class[0]) else samples.paths, _file_spellings)
     as_class, as_file = (sum(map(bool, meant)) for meant, _ in (by_class, by_file))
     # Numbered classes can look like numbered samples, and the classes then win.
     is_class = as_class >= min(as_file, len(keys) / 2)
