@@ -21,7 +21,7 @@ from .errors import InputError
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/0_core/006_processes.ipynb #9237e38e
+# %% ../../nbs/0_core/006_processes.ipynb #708b4ad0
 T = TypeVar("T")
 
 
@@ -41,6 +41,11 @@ class Team:
         if self.size > 1:
             for work in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
                 work.wait()
+
+    def follow_first(self, *tensors: Tensor) -> None:
+        """Overwrite each tensor with the first process's."""
+        for tensor in tensors if self.size > 1 else ():
+            dist.broadcast(tensor, 0)
 
     def joined(self, mine: Tensor, n: int) -> Tensor:
         """All `n` rows, from each process's `share` of them."""

@@ -59,7 +59,7 @@ class Pattern:
         dots: Tensor = kernel(x, atoms, self.atom, self._row_starts, self.row, 0)
         return dots
 
-# %% ../../nbs/4_dictionaries/401_sparse_step.ipynb #9a207e85
+# %% ../../nbs/4_dictionaries/401_sparse_step.ipynb #28a2c571
 class _Decode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, atoms: Tensor, pattern: Pattern) -> Tensor:
@@ -76,16 +76,13 @@ class _Decode(torch.autograd.Function):
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, weight: Tensor, bias: Tensor, x: Tensor, values: Tensor, pattern: Pattern
-    ) -> Tensor:
+    def forward(ctx: Any, weight: Tensor, x: Tensor, values: Tensor, pattern: Pattern) -> Tensor:
         ctx.pattern, ctx.x = pattern, x
         return values.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
-        bias = ctx.pattern.transposed_times(grad, ctx.x.new_ones(len(ctx.x), 1))[:, 0]
-        return ctx.pattern.transposed_times(grad, ctx.x), bias, None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return ctx.pattern.transposed_times(grad, ctx.x), None, None, None
 
 
 def sparse_decode(values: Tensor, atoms: Tensor, pattern: Pattern) -> Tensor:
@@ -94,14 +91,31 @@ def sparse_decode(values: Tensor, atoms: Tensor, pattern: Pattern) -> Tensor:
     return decoded
 
 
+def per_atom(numbers: Tensor, pattern: Pattern) -> Tensor:
+    """`numbers[atom]`, seen as a layer whose one input is always 1."""
+    ones, values = numbers.new_ones(pattern.n_rows, 1), numbers.detach()[pattern.atom]
+    attached: Tensor = _Linear.apply(numbers[:, None], ones, values, pattern)
+    return attached
+
+
 def sparse_linear(
     x: Tensor, weight: Tensor, bias: Tensor, values: Tensor, pattern: Pattern
 ) -> Tensor:
     """`values`, known to be `(x @ weight.T + bias)[row, atom]`, with gradients for the layer."""
-    attached: Tensor = _Linear.apply(weight, bias, x, values, pattern)
-    return attached
+    attached: Tensor = _Linear.apply(weight, x, values, pattern)
+    biases = per_atom(bias, pattern)
+    return attached + (biases - biases.detach())
 
-# %% ../../nbs/4_dictionaries/401_sparse_step.ipynb #78549de0
+# %% ../../nbs/4_dictionaries/401_sparse_step.ipynb #5f089642
+@torch.no_grad()
+def affine(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias`, without a graph."""
+    if x.is_cpu and x.dtype == torch.float32 and len(x) and torch.backends.mkldnn.is_available():
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return product
+    return F.linear(x, weight, bias)
+
+# %% ../../nbs/4_dictionaries/401_sparse_step.ipynb #3f27454e
 def largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Each row's `k` largest scores and their columns, in no particular order."""
     n, c = scores.shape
@@ -123,13 +137,8 @@ def top_scores(
 ) -> tuple[Tensor, Tensor]:
     """The `k` largest of `x @ weight.T + bias` in each row, with the product done in `dtype`."""
     weight, bias = weight.to(dtype), bias.to(dtype)
-    # On a CPU, one reused buffer saves the cost of mapping fresh memory for every product.
-    height = max(1, min(len(x), (2**28 if x.is_cuda else 2**23 - 2**19) // len(weight)))
-    buffer = weight.new_empty(height, len(weight))
-    found = [
-        largest(torch.addmm(bias, part, weight.T, out=buffer[: len(part)]), k)
-        for part in x.to(dtype).split(height)
-    ]
-    return torch.cat([values for values, _ in found]).to(x.dtype), torch.cat(
-        [at for _, at in found]
-    )
+    # Under 32 MB, a CPU's allocator reuses one block, and need not map fresh memory each time.
+    height = max(1, (2**30 if x.is_cuda else 30 * 2**20) // (len(weight) * dtype.itemsize))
+    found = [largest(affine(part, weight, bias), k) for part in x.to(dtype).split(height)]
+    values, atoms = zip(*found, strict=True)
+    return torch.cat(values).to(x.dtype), torch.cat(atoms)
