@@ -4,9 +4,10 @@
 
 # %% auto #0
 __all__ = ['Html', 'Report', 'audit_alignment', 'audit_calibration', 'audit_explorer', 'audit_quality', 'audit_summary',
-           'benchmarks_summary', 'benchmarks_table', 'claims', 'figure', 'heading', 'table']
+           'benchmarks_summary', 'benchmarks_table', 'claims', 'cones_claims', 'cones_figures', 'cones_nulls',
+           'cones_summary', 'cones_table', 'figure', 'heading', 'sweep_summary', 'table']
 
-# %% ../nbs/8_output/898_pages.ipynb #fe46cc8d
+# %% ../nbs/8_output/898_pages.ipynb #612b849d
 from centroid_affinity.output.audit_page import (
     audit_alignment,
     audit_calibration,
@@ -14,15 +15,24 @@ from centroid_affinity.output.audit_page import (
     audit_summary,
 )
 from .output.benchmarks_page import benchmarks_summary, benchmarks_table
+from centroid_affinity.output.cones_page import (
+    cones_claims,
+    cones_figures,
+    cones_nulls,
+    cones_summary,
+    cones_table,
+    sweep_summary,
+)
 from .output.explorer_page import audit_explorer
 from .output.html import Html, claims, figure, heading, table
 from .output.record import Report
 
-# %% ../nbs/8_output/898_pages.ipynb #302b891a
+# %% ../nbs/8_output/898_pages.ipynb #4275396a
 # fmt: off
 _all_ = [
     "Html", "Report", "audit_alignment", "audit_calibration", "audit_explorer", "audit_quality",
-    "audit_summary", "benchmarks_summary", "benchmarks_table", "claims", "figure", "heading",
-    "table",
+    "audit_summary", "benchmarks_summary", "benchmarks_table", "claims", "cones_claims",
+    "cones_figures", "cones_nulls", "cones_summary", "cones_table", "figure", "heading",
+    "sweep_summary", "table",
 ]
 # fmt: on

@@ -59,7 +59,7 @@ def measure(stick: Yardstick, dictionary: Dictionary) -> Measured:
         scores |= {name + suffix: value for name, value in geometric.items()}
     return Measured(scores, codes, alignments, (len(dictionary.atoms), k))
 
-# %% ../../nbs/5_cones/509_calibration.ipynb #376d6c14
+# %% ../../nbs/5_cones/509_calibration.ipynb #3a94e31b
 @dataclass(frozen=True)
 class Chance:
     """For each null, a row for each draw: of every metric, and of each concept's held-out R²."""
@@ -111,13 +111,13 @@ def _judged(observed: pd.Series, draws: dict[str, pd.DataFrame], sign: Any = 1) 
     return table
 
 
-def by_metric(found: Measured, chance: Chance) -> pd.DataFrame:
+def by_metric(scores: dict[str, float], draws: dict[str, pd.DataFrame]) -> pd.DataFrame:
     """A row for each metric that the draws have."""
     import pandas as pd
 
-    observed = pd.Series(found.scores)[chance.metrics[NULLS[0]].columns].rename_axis("metric")
+    observed = pd.Series(scores)[draws[NULLS[0]].columns].rename_axis("metric")
     sign = np.where(observed.index.str.match("residual|support|dead_share"), -1, 1)
-    return _judged(observed, chance.metrics, sign)
+    return _judged(observed, draws, sign)
 
 
 def by_concept(found: Measured, chance: Chance) -> pd.DataFrame:
@@ -134,7 +134,7 @@ def by_concept(found: Measured, chance: Chance) -> pd.DataFrame:
         table[f"support{suffix}"] = alignment.cone.support.tolist()
     return table
 
-# %% ../../nbs/5_cones/509_calibration.ipynb #14ba6e90
+# %% ../../nbs/5_cones/509_calibration.ipynb #8f056a68
 def calibrate(
     dictionary: Dictionary,
     reference: Dictionary | Matrix,
@@ -169,4 +169,4 @@ def calibrate(
     else:
         warn_if_saturated(dictionary, found.scores["dead_share"], len(stick.rows))
     chance = draw_chance(stick, Nulls(rows, stick.device), found.size, draws)
-    return (by_concept if per_concept else by_metric)(found, chance)
+    return by_concept(found, chance) if per_concept else by_metric(found.scores, chance.metrics)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ['Html', 'heading', 'table', 'claims', 'figure']
 
-# %% ../../nbs/8_output/801_html.ipynb #978c61c5
+# %% ../../nbs/8_output/801_html.ipynb #e5c85528
 STYLE = """
 .ca { --line: #d9dde3; --soft: #5b6572; --tint: #f4f6f9; overflow-wrap: break-word;
   font: 16px/1.55 system-ui, -apple-system, "Segoe UI", Roboto, sans-serif }
@@ -45,6 +45,9 @@ STYLE = """
 .ca th[colspan] { text-align: center }
 .ca th.text, .ca td.text { text-align: left }
 .ca td.soft { color: var(--soft); white-space: nowrap }
+.ca .dense th, .ca .dense td { padding: .3em .45em; font-size: .92em; vertical-align: top }
+.ca .dense thead th { vertical-align: bottom }
+.ca tbody th.group { font-weight: bold; background: #8881 }
 .ca b.yes { color: #1a7f4b }
 .ca b.no { color: #b3261e }
 .ca tbody th { font-weight: normal }

@@ -72,7 +72,7 @@ class SpaceAudit:
     def __repr__(self) -> str:
         return f"SpaceAudit({len(self.sae.atoms):,} atoms, {len(self.cbm.names):,} concepts)"
 
-# %% ../../nbs/7_studies/704_one_space.ipynb #95f2e041
+# %% ../../nbs/7_studies/704_one_space.ipynb #91945141
 def _concept_auc(cbm: ConceptBottleneck, test: Split) -> list[float]:
     from sklearn.metrics import roc_auc_score
 
@@ -90,7 +90,7 @@ def cbm_accuracy(cbm: ConceptBottleneck, test: Split) -> float:
     return float((guesses == test.labels).double().mean())
 
 
-def r2_labels(sae: SparseAutoencoder, test: Split, stick: Yardstick) -> float:
+def _r2_labels(sae: SparseAutoencoder, test: Split, stick: Yardstick) -> float:
     """Held-out R² against the labels, or NaN if they are the same for all held-out images."""
     if not test.targets.varying(stick.rows.sample).any():
         return float("nan")
@@ -99,9 +99,10 @@ def r2_labels(sae: SparseAutoencoder, test: Split, stick: Yardstick) -> float:
     return plain.compare_codes(sae)[0].scores["r2_held_out"]
 
 
-def _scores(
+def sae_scores(
     sae: SparseAutoencoder, stick: Yardstick, train: Split, test: Split
 ) -> tuple[dict[str, float], Measured, pd.DataFrame]:
+    """An autoencoder's scores, its measurements in full, and each concept's best atoms."""
     seen, codes = pooled_codes(sae, train.rows), pooled_codes(sae, test.rows)
     best = best_atoms((seen, train.concepts), (codes, test.concepts), stick.names)
     found, quality = measure(stick, sae), evaluate(sae, test.rows)
@@ -110,7 +111,7 @@ def _scores(
         "active_atoms": quality.active_atoms,
         "probe_accuracy": probe_accuracy(seen, train.labels, codes, test.labels),
         "best_atom_correlation": float(best.correlation[best["rank"] == 1].mean()),
-        "r2_labels": r2_labels(sae, test, stick),
+        "r2_labels": _r2_labels(sae, test, stick),
     }
     return scores | found.scores, found, best
 
@@ -128,7 +129,7 @@ def _compositions(sae: SparseAutoencoder, stick: Yardstick) -> tuple[pd.DataFram
     ]
     return pd.DataFrame(lines, columns=["concept", "atom", "weight"]), coverage[:, -1].tolist()
 
-# %% ../../nbs/7_studies/704_one_space.ipynb #b842d0f4
+# %% ../../nbs/7_studies/704_one_space.ipynb #ca62f9e1
 def audit_space(
     rows: Rows,
     targets: Targets,
@@ -145,8 +146,8 @@ def audit_space(
     cbm = fit_cbm(train.rows, train.rows.labels, train.row_targets(), **common).to(device)
 
     stick = Yardstick(cbm, test.measured(seed), ["weights", "patterns"], l1, device, seed)
-    trained, found, best = _scores(sae, stick, train, test)
-    untrained = _scores(blank, stick, train, test)[0]
+    trained, found, best = sae_scores(sae, stick, train, test)
+    untrained = sae_scores(blank, stick, train, test)[0]
     warn_if_saturated(sae, trained["dead_share"], len(stick.rows))
     chance = draw_chance(stick, Nulls(train.rows, device), found.size, draws=19)
     compositions, covered = _compositions(sae, stick)
@@ -158,5 +159,5 @@ def audit_space(
         "cbm_accuracy": cbm_accuracy(cbm, test),
         "concept_auc": float(concepts.auc.mean()),
     }
-    tables = by_metric(found, chance), concepts, best, compositions
+    tables = by_metric(found.scores, chance.metrics), concepts, best, compositions
     return SpaceAudit(sae.cpu(), cbm.cpu(), scores, trained, untrained, found.alignments, *tables)
