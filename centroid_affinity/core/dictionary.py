@@ -86,14 +86,17 @@ class Dictionary(nn.Module, ABC):
     def extra_repr(self) -> str:
         return "{} atoms, width {}".format(*self.atoms.shape)
 
-# %% ../../nbs/0_core/005_dictionary.ipynb #d72e2589
+# %% ../../nbs/0_core/005_dictionary.ipynb #fae62428
 _ORIGIN = {"weights": "model", "component": "component", "space": "space"}
 
 
 def check_rows(dictionary: Dictionary, rows: Rows) -> None:
     """Refuse rows of another width, and warn about rows from another model, component or space."""
     width, fitted, given = dictionary.atoms.shape[1], dictionary.source, rows.source
-    if rows.width != width:
+    if "out_width" in dictionary.settings:  # a transcoder's atoms lie in another space
+        if rows.width != (width := dictionary.settings["width"]):
+            raise InputError(f"x has width {rows.width}, but the transcoder reads {width}.")
+    elif rows.width != width:
         raise InputError(f"x has width {rows.width}, but the dictionary's atoms have {width}.")
     for key, noun in _ORIGIN.items():
         if key in fitted and key in given and fitted[key] != given[key]:
