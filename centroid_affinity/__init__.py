@@ -11,14 +11,17 @@ __all__ = ['experiments', 'plots', 'pages', 'audit', 'benchmark', 'load', 'splic
            'score_words', 'Features', 'as_dictionary', 'as_transformer', 'evaluate', 'export_dictionary',
            'fit_dictionary', 'fit_sae', 'pooled_codes', 'probe_accuracy', 'stability', 'top_examples', 'Evaluation',
            'SparseAutoencoder', 'Stability', 'align', 'budget_coverage', 'calibrate', 'cone_fit', 'cone_project',
-           'containment', 'null_dictionary', 'Alignment', 'ConeFit', 'fit_cbm', 'ConceptBottleneck', 'run_report',
-           'CentroidAffinityError', 'CentroidAffinityWarning', 'Dictionary', 'FormatError', 'InputError',
-           'InputTypeError', 'NotFoundError', 'ReportError', 'Rows']
+           'containment', 'null_dictionary', 'Alignment', 'ConeFit', 'evaluate_cbm', 'fit_cbm', 'fit_word_cbm',
+           'intervention_curve', 'ConceptBottleneck', 'run_report', 'CentroidAffinityError', 'CentroidAffinityWarning',
+           'Dictionary', 'FormatError', 'InputError', 'InputTypeError', 'NotFoundError', 'ReportError', 'Rows']
 
-# %% ../nbs/8_output/899_package.ipynb #9952519f
+# %% ../nbs/8_output/899_package.ipynb #db31ea03
 from . import experiments, pages, plots
 from .concepts.bottleneck import ConceptBottleneck
 from .concepts.fitting import fit_cbm
+from .concepts.interventions import intervention_curve
+from .concepts.scoring import evaluate_cbm
+from .concepts.word_fitting import fit_word_cbm
 from .cones.alignment import Alignment, align
 from .cones.calibration import calibrate
 from .cones.cone_measures import budget_coverage, cone_project, containment
@@ -76,7 +79,7 @@ from .studies.one_space import SpaceAudit
 from .studies.splicing import Splice, spliced_accuracy
 from .studies.sweeping import sweep
 
-# %% ../nbs/8_output/899_package.ipynb #aa9b5bc9
+# %% ../nbs/8_output/899_package.ipynb #9eee1aa2
 # fmt: off
 _all_ = [
     "experiments", "plots", "pages",
@@ -99,7 +102,7 @@ _all_ = [
     "align", "budget_coverage", "calibrate", "cone_fit", "cone_project", "containment",
     "null_dictionary", "Alignment", "ConeFit",
     # concepts
-    "fit_cbm", "ConceptBottleneck",
+    "evaluate_cbm", "fit_cbm", "fit_word_cbm", "intervention_curve", "ConceptBottleneck",
     # output
     "run_report",
     # core
