@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['Html', 'Report', 'audit_alignment', 'audit_calibration', 'audit_explorer', 'audit_quality', 'audit_summary',
            'benchmarks_summary', 'benchmarks_table', 'claims', 'cones_claims', 'cones_figures', 'cones_nulls',
-           'cones_summary', 'cones_table', 'figure', 'heading', 'mnist_summary', 'mnist_table', 'mnist_walks',
-           'sweep_summary', 'table']
+           'cones_summary', 'cones_table', 'dino_neighbours', 'dino_summary', 'dino_table', 'figure', 'heading',
+           'mnist_summary', 'mnist_table', 'mnist_walks', 'sweep_summary', 'table']
 
-# %% ../nbs/8_output/898_pages.ipynb #9d678699
+# %% ../nbs/8_output/898_pages.ipynb #9a68d5dc
 from centroid_affinity.output.audit_page import (
     audit_alignment,
     audit_calibration,
@@ -24,17 +24,19 @@ from centroid_affinity.output.cones_page import (
     cones_table,
     sweep_summary,
 )
+from .output.dino_page import dino_neighbours, dino_summary, dino_table
 from .output.explorer_page import audit_explorer
 from .output.html import Html, claims, figure, heading, table
 from .output.mnist_page import mnist_summary, mnist_table, mnist_walks
 from .output.record import Report
 
-# %% ../nbs/8_output/898_pages.ipynb #3ce2a5ae
+# %% ../nbs/8_output/898_pages.ipynb #245a335a
 # fmt: off
 _all_ = [
     "Html", "Report", "audit_alignment", "audit_calibration", "audit_explorer", "audit_quality",
     "audit_summary", "benchmarks_summary", "benchmarks_table", "claims", "cones_claims",
-    "cones_figures", "cones_nulls", "cones_summary", "cones_table", "figure", "heading",
-    "mnist_summary", "mnist_table", "mnist_walks", "sweep_summary", "table",
+    "cones_figures", "cones_nulls", "cones_summary", "cones_table", "dino_neighbours",
+    "dino_summary", "dino_table", "figure", "heading", "mnist_summary", "mnist_table",
+    "mnist_walks", "sweep_summary", "table",
 ]
 # fmt: on

@@ -24,7 +24,7 @@ from .sparsify_format import read_sparsify, write_sparsify
 # %% auto #0
 __all__ = ['export_dictionary']
 
-# %% ../../nbs/4_dictionaries/475_checkpoints.ipynb #9943f47d
+# %% ../../nbs/4_dictionaries/475_checkpoints.ipynb #f1a86de2
 WEIGHTS = {"sae_lens": "sae_weights.safetensors", "sparsify": "sae.safetensors"}
 
 
@@ -41,7 +41,8 @@ def read_checkpoint(folder: Path, library: str) -> Imported:
         tensors = load_file(path)
     except (OSError, ValueError, SafetensorError) as error:
         problem = f"is damaged ({error})" if path.exists() else "is missing"
-        raise FormatError(f"{path} {problem}. Fetch or save the checkpoint again.") from error
+        remedy = "Fetch or save the checkpoint again; in a clone, run `git lfs pull`."
+        raise FormatError(f"{path} {problem}. {remedy}") from error
     read = read_sae_lens if library == "sae_lens" else read_sparsify
     with own_modes(grad=False):
         return read(Checkpoint(f"The checkpoint in {folder}", settings, tensors))
