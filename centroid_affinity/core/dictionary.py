@@ -87,7 +87,7 @@ class Dictionary(nn.Module, ABC):
         return "{} atoms, width {}".format(*self.atoms.shape)
 
 # %% ../../nbs/0_core/005_dictionary.ipynb #fae62428
-_ORIGIN = {"weights": "model", "component": "component", "space": "space"}
+_ORIGIN = {"weights": "model", "component": "component", "space": "space", "sharpness": "sharpness"}
 
 
 def check_rows(dictionary: Dictionary, rows: Rows) -> None:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/2_data/201_images.ipynb #4b03cbbd
+# %% ../../nbs/2_data/201_images.ipynb #990109c4
 def as_rgb(image: Image) -> Image:
     """The picture upright, in 8-bit RGB."""
     from PIL import Image, ImageOps
@@ -53,7 +53,8 @@ def open_image(path: Path, *, draft: int | None = None) -> Image:
     """Read an image file. A `draft` size lets a JPEG decode faster, at no less than that size."""
     from PIL import Image
 
-    with reading(path), Image.open(path) as image:
+    # Given a name, Pillow maps the file into memory, which scrambles a rotated greyscale TIFF.
+    with reading(path), path.open("rb") as file, Image.open(file) as image:
         if draft:
             image.draft(None, (draft, draft))
         return as_rgb(image)

@@ -132,17 +132,28 @@ def _open_folder(folder: Path, seed: int) -> Data:
     name = folder.resolve().name
     return Data(name, samples, lambda i: open_image(root / samples.paths[i]), digest, root, cub)
 
-# %% ../../nbs/2_data/203_sources.ipynb #23aa4589
+# %% ../../nbs/2_data/203_sources.ipynb #70e39af9
 def _input_and_label(item: Any) -> tuple[Any, Any]:
     from PIL.Image import Image
 
     label = None
     if isinstance(item, Mapping):  # as Hugging Face datasets give them
         label = item.get("label", item.get("labels"))
-        item = next((item[key] for key in ("pixel_values", "image", "img") if key in item), item)
+        keys = ("pixel_values", "image", "img", "text", "sentence")
+        item = next((item[key] for key in keys if key in item), item)
     elif isinstance(item, tuple | list) and 0 < len(item) <= 3:
         item, label = item[0], item[1] if len(item) > 1 else None
+    if isinstance(item, str):
+        return item, label
     return as_rgb(item) if isinstance(item, Image) else as_tensor("each sample", item), label
+
+
+def _content_hash(x: Any, index: int) -> str:
+    if isinstance(x, str):
+        return fingerprint(x)
+    pixels = x if torch.is_tensor(x) else torch.from_numpy(np.array(x))
+    check_finite(f"sample {index} of data", pixels)
+    return fingerprint(pixels)
 
 
 def _read_labels(labels: list[Any], names: Any) -> tuple[list[int], list[str]]:
@@ -159,7 +170,7 @@ def _read_labels(labels: list[Any], names: Any) -> tuple[list[int], list[str]]:
 
 def _open_datasets(parts: Mapping[str, Any], seed: int) -> Data:
     for part in parts.values():
-        if not (hasattr(part, "__len__") and hasattr(part, "__getitem__")):
+        if isinstance(part, str) or not (hasattr(part, "__len__") and hasattr(part, "__getitem__")):
             raise InputTypeError(
                 f"data must be a folder, a tensor or a Dataset with a length, not {type(part)}."
             )
@@ -170,9 +181,7 @@ def _open_datasets(parts: Mapping[str, Any], seed: int) -> Data:
     with seeded(seed):
         for split, index in places:
             x, label = _input_and_label(parts[split][index])
-            pixels = x if torch.is_tensor(x) else torch.from_numpy(np.array(x))
-            check_finite(f"sample {index} of data", pixels)
-            hashes.append(fingerprint(pixels))
+            hashes.append(_content_hash(x, index))
             found.append(label)
     first = next(iter(parts.values()))
     labels, classes = _read_labels(
@@ -197,14 +206,23 @@ def _sample_name(parts: Mapping[str, Any], split: str, index: int) -> str:
     return f"{split}/{index}" if len(parts) > 1 else str(index)
 
 
+def _by_position(part: Any) -> Any:
+    """`part` as something whose items are its samples."""
+    if hasattr(part, "iloc"):  # pandas would look a position up as a name
+        return part.to_dict("records") if part.ndim == 2 else part.tolist()
+    is_pair = isinstance(part, tuple) and len(part) == 2
+    if is_pair and (isinstance(part[0], list) or hasattr(part[0], "shape")):
+        if len(part[0]) != len(part[1]):
+            raise InputError(f"data has {len(part[0])} inputs, but {len(part[1])} labels.")
+        return list(zip(*part, strict=True))
+    return part
+
+
 def open_data(data: Any, seed: int = 0) -> Data:
     """Read any supported form of data, and check all of it."""
     if isinstance(data, Data):
         return data
     if isinstance(data, str | os.PathLike):
         return _open_folder(Path(data).expanduser(), seed)
-    if isinstance(data, tuple) and len(data) == 2 and hasattr(data[0], "shape"):
-        if len(data[0]) != len(data[1]):
-            raise InputError(f"data has {len(data[0])} inputs, but {len(data[1])} labels.")
-        data = list(zip(*data, strict=True))
-    return _open_datasets(data if isinstance(data, Mapping) else {"train": data}, seed)
+    parts = data if isinstance(data, Mapping) else {"train": data}
+    return _open_datasets({split: _by_position(part) for split, part in parts.items()}, seed)
