@@ -4,11 +4,12 @@
 
 # %% auto #0
 __all__ = ['Html', 'Report', 'audit_alignment', 'audit_calibration', 'audit_explorer', 'audit_quality', 'audit_summary',
-           'benchmarks_summary', 'benchmarks_table', 'claims', 'cones_claims', 'cones_figures', 'cones_nulls',
+           'benchmarks_summary', 'benchmarks_table', 'circuit_claims', 'circuit_layers', 'circuit_neurons',
+           'circuit_scores', 'circuit_summary', 'claims', 'cones_claims', 'cones_figures', 'cones_nulls',
            'cones_summary', 'cones_table', 'dino_neighbours', 'dino_summary', 'dino_table', 'figure', 'heading',
            'mnist_summary', 'mnist_table', 'mnist_walks', 'sweep_summary', 'table']
 
-# %% ../nbs/8_output/898_pages.ipynb #9a68d5dc
+# %% ../nbs/8_output/898_pages.ipynb #2b6266cf
 from centroid_affinity.output.audit_page import (
     audit_alignment,
     audit_calibration,
@@ -16,6 +17,13 @@ from centroid_affinity.output.audit_page import (
     audit_summary,
 )
 from .output.benchmarks_page import benchmarks_summary, benchmarks_table
+from centroid_affinity.output.circuit_page import (
+    circuit_claims,
+    circuit_layers,
+    circuit_neurons,
+    circuit_scores,
+    circuit_summary,
+)
 from centroid_affinity.output.cones_page import (
     cones_claims,
     cones_figures,
@@ -30,11 +38,12 @@ from .output.html import Html, claims, figure, heading, table
 from .output.mnist_page import mnist_summary, mnist_table, mnist_walks
 from .output.record import Report
 
-# %% ../nbs/8_output/898_pages.ipynb #245a335a
+# %% ../nbs/8_output/898_pages.ipynb #4c8e67cc
 # fmt: off
 _all_ = [
     "Html", "Report", "audit_alignment", "audit_calibration", "audit_explorer", "audit_quality",
-    "audit_summary", "benchmarks_summary", "benchmarks_table", "claims", "cones_claims",
+    "audit_summary", "benchmarks_summary", "benchmarks_table", "circuit_claims", "circuit_layers",
+    "circuit_neurons", "circuit_scores", "circuit_summary", "claims", "cones_claims",
     "cones_figures", "cones_nulls", "cones_summary", "cones_table", "dino_neighbours",
     "dino_summary", "dino_table", "figure", "heading", "mnist_summary", "mnist_table",
     "mnist_walks", "sweep_summary", "table",

@@ -53,7 +53,7 @@ class Mlp:
         first, *others = (weights @ matrix_of(layer) for weights, layer in terms)
         return sum(others, first)
 
-# %% ../../nbs/1_geometry/103_mlp.ipynb #e03c9e87
+# %% ../../nbs/1_geometry/103_mlp.ipynb #be23f363
 _POINTWISE_LAYERS = (
     *(nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish),
     *(nn.Softplus, nn.Hardswish, nn.Tanh, nn.Sigmoid, nn.Hardtanh, nn.Hardsigmoid),
@@ -73,12 +73,17 @@ def is_activation(module: nn.Module) -> bool:
     return is_listed or type(module) in _POINTWISE_LAYERS or isinstance(module, Pointwise)
 
 
-def _role(module: nn.Module) -> str | None:
+def is_linear(module: nn.Module) -> bool:
+    """Whether the module is known to be a plain linear layer."""
     kind = type(module)
-    home = kind.__module__
-    if kind is nn.Linear or (home, kind.__name__) == ("transformers.pytorch_utils", "Conv1D"):
+    is_gpt2s = (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
+    return kind is nn.Linear or is_gpt2s
+
+
+def _role(module: nn.Module) -> str | None:
+    if is_linear(module):
         return "linear"
-    if kind in (nn.Identity, nn.Dropout):
+    if type(module) in (nn.Identity, nn.Dropout):
         return "nothing"
     return "pointwise" if is_activation(module) else None
 

@@ -68,7 +68,7 @@ def cone_solver(bench: Bench) -> list[dict[str, Any]]:
     return [times.row(work, against, 0.1, f"mean objective {a:.6f} against {b:.6f}")]
 
 # %% ../../nbs/7_studies/721_audit_benchmarks.ipynb #1ae03ff9
-def _images(bench: Bench, n: int) -> list[Any]:
+def bench_images(bench: Bench, n: int) -> list[Any]:
     from PIL import Image
 
     if bench.data is not None:
@@ -83,7 +83,7 @@ def extraction(bench: Bench) -> list[dict[str, Any]]:
     backbone = open_backbone(bench.model)
     model, transform = on_device(backbone.model, bench.device), backbone.preprocessing()
     n, rounds = (2, 1) if bench.small else (512 if bench.device.type == "cuda" else 24, 15)
-    images, found = _images(bench, n), {}
+    images, found = bench_images(bench, n), {}
 
     def run(*spaces: str) -> None:
         options: dict[str, Any] = {"transform": transform, "precision": "auto"}
