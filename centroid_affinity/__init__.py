@@ -6,22 +6,23 @@
 __all__ = ['experiments', 'plots', 'pages', 'audit', 'benchmark', 'load', 'prompt_attribution', 'spliced_accuracy', 'sweep',
            'Audit', 'SpaceAudit', 'Splice', 'affinity', 'affinity_map', 'affinity_path', 'ball', 'capture', 'centroids',
            'drift', 'effective_dimension', 'harden', 'local_centroids', 'neuron_attribution', 'partition', 'radii',
-           'soften', 'Affinity', 'Capture', 'Partition', 'cub_concepts', 'digit_concepts', 'digits', 'imagenette',
-           'mnist', 'read_concepts', 'Polygon', 'digit_network', 'embed_words', 'extract', 'mnist_network',
-           'polygon_network', 'score_words', 'Features', 'as_dictionary', 'as_transformer', 'evaluate',
+           'soften', 'Affinity', 'Capture', 'Partition', 'cub_concepts', 'digit_concepts', 'digits', 'download_cub',
+           'imagenette', 'mnist', 'read_concepts', 'Polygon', 'digit_network', 'embed_words', 'extract',
+           'mnist_network', 'polygon_network', 'score_words', 'Features', 'as_dictionary', 'as_transformer', 'evaluate',
            'export_dictionary', 'fit_dictionary', 'fit_sae', 'pooled_codes', 'probe_accuracy', 'stability',
            'top_examples', 'Evaluation', 'SparseAutoencoder', 'Stability', 'align', 'budget_coverage', 'calibrate',
            'cone_fit', 'cone_project', 'containment', 'null_dictionary', 'Alignment', 'ConeFit', 'evaluate_cbm',
-           'fit_cbm', 'fit_word_cbm', 'intervention_curve', 'ConceptBottleneck', 'run_report', 'CentroidAffinityError',
-           'CentroidAffinityWarning', 'Dictionary', 'FormatError', 'InputError', 'InputTypeError', 'NotFoundError',
-           'ReportError', 'Rows']
+           'fit_cbm', 'fit_word_cbm', 'intervention_curve', 'vote_concepts', 'ConceptBottleneck', 'run_report',
+           'CentroidAffinityError', 'CentroidAffinityWarning', 'Dictionary', 'FormatError', 'InputError',
+           'InputTypeError', 'NotFoundError', 'ReportError', 'Rows']
 
-# %% ../nbs/8_output/899_package.ipynb #4c77926e
+# %% ../nbs/8_output/899_package.ipynb #793bb60b
 from . import experiments, pages, plots
 from .concepts.bottleneck import ConceptBottleneck
 from .concepts.fitting import fit_cbm
 from .concepts.interventions import intervention_curve
 from .concepts.scoring import evaluate_cbm
+from .concepts.votes import vote_concepts
 from .concepts.word_fitting import fit_word_cbm
 from .cones.alignment import Alignment, align
 from .cones.calibration import calibrate
@@ -41,6 +42,7 @@ from centroid_affinity.core.errors import (
 from .core.rows import Rows
 from .data.concept_tables import read_concepts
 from .data.cub import cub_concepts
+from .data.cub_download import download_cub
 from .data.digits import digit_concepts, digits
 from .data.imagenette_folder import imagenette
 from .data.mnist_files import mnist
@@ -81,7 +83,7 @@ from .studies.prompts import prompt_attribution
 from .studies.splicing import Splice, spliced_accuracy
 from .studies.sweeping import sweep
 
-# %% ../nbs/8_output/899_package.ipynb #d6f74bf3
+# %% ../nbs/8_output/899_package.ipynb #3dc40ee4
 # fmt: off
 _all_ = [
     "experiments", "plots", "pages",
@@ -93,7 +95,8 @@ _all_ = [
     "effective_dimension", "harden", "local_centroids", "neuron_attribution", "partition", "radii",
     "soften", "Affinity", "Capture", "Partition",
     # data
-    "cub_concepts", "digit_concepts", "digits", "imagenette", "mnist", "read_concepts", "Polygon",
+    "cub_concepts", "digit_concepts", "digits", "download_cub", "imagenette", "mnist",
+    "read_concepts", "Polygon",
     # features
     "digit_network", "embed_words", "extract", "mnist_network", "polygon_network", "score_words",
     "Features",
@@ -105,7 +108,8 @@ _all_ = [
     "align", "budget_coverage", "calibrate", "cone_fit", "cone_project", "containment",
     "null_dictionary", "Alignment", "ConeFit",
     # concepts
-    "evaluate_cbm", "fit_cbm", "fit_word_cbm", "intervention_curve", "ConceptBottleneck",
+    "evaluate_cbm", "fit_cbm", "fit_word_cbm", "intervention_curve", "vote_concepts",
+    "ConceptBottleneck",
     # output
     "run_report",
     # core

@@ -62,7 +62,7 @@ def _checked(values: Any) -> Tensor:
         )
     return table
 
-# %% ../../nbs/6_concepts/601_joining.ipynb #faa473fe
+# %% ../../nbs/6_concepts/601_joining.ipynb #433b10bb
 def _plain(name: str) -> str:
     text = unicodedata.normalize("NFC", name).casefold()
     return re.sub(r"[\s_-]+", " ", text).strip()
@@ -103,7 +103,7 @@ def _match(
     return meant, claims
 
 
-def _rows_for(keys: list[str], samples: Samples) -> Tensor:
+def _rows_for(keys: list[str], samples: Samples, used: Tensor | None) -> Tensor:
     """For each sample, its row in the table; -1 if it has none."""
     by_class = _match(keys, samples.classes, _class_spellings)
     # Spelling out a million file names is slow, and needless if every key is a class.
@@ -130,14 +130,16 @@ def _rows_for(keys: list[str], samples: Samples) -> Tensor:
             )
     if strays := [key for key, candidates in zip(keys, meant, strict=True) if not candidates]:
         warn(f"These rows of the concept table match no {noun}, and are ignored: {some(strays)}.")
-    if absent := [name for index, name in enumerate(names) if index not in claims]:
+    needed = range(len(samples)) if used is None else used.tolist()
+    needed = sorted({samples.labels[index] for index in needed} - {-1}) if is_class else needed
+    if absent := [names[index] for index in needed if index not in claims]:
         warn(f"The concept table has no row for the {noun} {some(absent)}. They count as unknown.")
     row_of = torch.tensor([claims[i][0] if i in claims else -1 for i in range(len(names))] + [-1])
     return row_of[samples.labels] if is_class else row_of[:-1]
 
-# %% ../../nbs/6_concepts/601_joining.ipynb #1ce8e986
-def join_samples(table: pd.DataFrame, samples: Samples) -> Targets:
-    """A table's values for each sample."""
+# %% ../../nbs/6_concepts/601_joining.ipynb #b23aa634
+def join_samples(table: pd.DataFrame, samples: Samples, used: Tensor | None = None) -> Targets:
+    """A table's values for each sample. If only some are `used`, the others need no row."""
     names = [str(column) for column in table.columns]
     if len(set(names)) < len(names):
         raise InputError("Two columns of the concept table have the same name. Rename one.")
@@ -149,7 +151,7 @@ def join_samples(table: pd.DataFrame, samples: Samples) -> Targets:
             "belong in its index; read_concepts puts them there."
         ) from error
     padded = torch.cat([_checked(values), torch.full((1, len(names)), torch.nan)])
-    return Targets(names, padded, _rows_for([str(key) for key in table.index], samples))
+    return Targets(names, padded, _rows_for([str(key) for key in table.index], samples, used))
 
 
 def join_rows(concepts: Any, rows: Rows, labels: Tensor) -> Targets:
@@ -168,5 +170,5 @@ def join_rows(concepts: Any, rows: Rows, labels: Tensor) -> Targets:
     # A plain array has only numbers to go by: those of its labels, or of its rows.
     numbered = [str(n) for n in range(max(len(rows), int(labels.max()) + 1))]
     plain = Samples(numbered[: len(rows)], labels.tolist(), [], numbered[: int(labels.max()) + 1])
-    joined = join_samples(concepts, samples_of(rows) or plain)
+    joined = join_samples(concepts, samples_of(rows) or plain, rows.sample.unique())
     return Targets(joined.names, joined.table, joined.index[rows.sample])
