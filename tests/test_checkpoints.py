@@ -12,7 +12,7 @@ from torch import nn
 
 import centroid_affinity as ca
 from centroid_affinity.core.devices import generator, seeded
-from centroid_affinity.dictionaries.fitting import FAMILIES
+from centroid_affinity.dictionaries.fitting import FAMILIES, fit_family
 
 X = 100 + 30 * torch.randn(300, 6, generator=generator(1))
 FILES = {"sae_lens": "sae_weights.safetensors", "sparsify": "sae.safetensors"}
@@ -155,6 +155,18 @@ def test_codes_that_do_not_determine_the_reconstruction(sae, tmp_path):
     assert ca.evaluate(scaled, X).explained_variance == pytest.approx(float(expected), rel=1e-4)
     with pytest.raises(ca.InputError, match="transcoder"):
         ca.evaluate(ca.load(edited(sae, tmp_path / "b", "sparsify", {"transcode": True})), X)
+
+
+def test_our_transcoder_goes_to_sparsify(tmp_path):
+    ours = fit_family(FAMILIES["topk"], X, (X / 30).sin(), k=3, steps=30)
+    again = ca.load(ca.export_dictionary(ours, tmp_path, "sparsify"))
+    torch.testing.assert_close((again.encode(X), again(X)), (ours.encode(X), ours(X)))
+    narrow = fit_family(FAMILIES["topk"], X, X[:, :2], steps=0)
+    for dictionary, library in [(ours, "sae_lens"), (narrow, "sparsify")]:
+        with pytest.raises(ca.InputError, match="format='sparsify'"):
+            ca.export_dictionary(dictionary, tmp_path / "other", library)
+    with pytest.raises(ca.InputError, match="transcoder"):
+        ca.evaluate(ours, X)
 
 
 def test_a_folder_holds_one_thing(sae, tmp_path):

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ['Evaluation', 'evaluate', 'pooled_codes']
 
-# %% ../../nbs/4_dictionaries/450_evaluation.ipynb #16a3e750
+# %% ../../nbs/4_dictionaries/450_evaluation.ipynb #b6f80180
 def check_dictionary(argument: str, value: object) -> None:
     """Refuse anything but one of our dictionaries."""
     if not isinstance(value, Dictionary):
@@ -44,7 +44,7 @@ def rebuilt(dictionary: Dictionary, x: Tensor, codes: Tensor) -> Tensor:
 
 def refuse_transcoder(dictionary: Dictionary) -> None:
     """Refuse a dictionary whose output is not meant to equal its input."""
-    if dictionary.settings.get("transcode"):
+    if dictionary.settings.get("transcode") or "out_width" in dictionary.settings:
         raise InputError(
             "This dictionary is a transcoder: it predicts a component's output, and does not "
             "rebuild its input. Compare dictionary(x) with that output."

@@ -96,9 +96,9 @@ def _column_moments(blocks: Iterable[Any]) -> tuple[NDArray[Any], NDArray[Any], 
         size += block.size
     return scaler.mean_, scaler.var_, size
 
-# %% ../../nbs/4_dictionaries/451_probes.ipynb #b8b85df3
+# %% ../../nbs/4_dictionaries/451_probes.ipynb #17b11e43
 _C = 0.1
-_IN_MEMORY = 2**21  # numbers
+_IN_MEMORY = 2**20  # numbers
 _Linear = tuple[NDArray[Any], NDArray[Any]]
 
 

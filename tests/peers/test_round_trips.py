@@ -8,7 +8,7 @@ import torch
 
 import centroid_affinity as ca
 from centroid_affinity.core.devices import seeded
-from centroid_affinity.dictionaries.fitting import FAMILIES
+from centroid_affinity.dictionaries.fitting import FAMILIES, fit_family
 
 os.environ.setdefault("SPARSIFY_DISABLE_TRITON", "1")
 WIDTH, ATOMS = 12, 48
@@ -181,10 +181,13 @@ def test_ours_runs_in_sae_lens(lens, tmp_path, kind):
     assert_same(ours, *lens_results(theirs, x), x)
 
 
-@pytest.mark.parametrize("kind", sorted({"topk", "archetypal"} & set(FAMILIES)))
+@pytest.mark.parametrize("kind", ["topk", "archetypal", "transcoder"])
 def test_ours_runs_in_sparsify(sparsify, tmp_path, kind):
-    x = 100 + 30 * X
-    ours = ca.fit_sae(x, kind, k=4, steps=100, device="cpu")
+    x, options = 100 + 30 * X, {"k": 4, "steps": 100, "device": "cpu"}
+    if kind == "transcoder":
+        ours = fit_family(FAMILIES["topk"], x, 50 * X.sin(), **options)
+    else:
+        ours = ca.fit_sae(x, kind, **options)
     theirs = sparsify.SparseCoder.load_from_disk(ca.export_dictionary(ours, tmp_path, "sparsify"))
     assert_same(ours, *sparsify_results(theirs, x), x)
 
