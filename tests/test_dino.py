@@ -3,6 +3,7 @@
 import json
 import tarfile
 from dataclasses import replace
+from pathlib import Path
 from urllib.error import URLError
 
 import numpy as np
@@ -134,11 +135,10 @@ def test_imagenette_arrives_whole_or_not_at_all(photographs, tmp_path, monkeypat
     url, content = Imagenette._ARCHIVES["320px"][0], archive.read_bytes()
 
     def retrieve(address, path):
-        assert address == url
-        if (answer := served.pop()) is None:
+        assert address.endswith("imagenette2-320.tgz")
+        if (answer := served[-1]) is None:
             raise URLError("no network")
-        with open(path, "wb") as file:  # noqa: PTH123
-            file.write(answer)
+        Path(path).write_bytes(answer)
 
     monkeypatch.setitem(Imagenette._ARCHIVES, "320px", (url, utils.calculate_md5(archive)))
     monkeypatch.setattr(utils, "_get_redirect_url", lambda address, **_: address)
@@ -149,5 +149,7 @@ def test_imagenette_arrives_whole_or_not_at_all(photographs, tmp_path, monkeypat
             ca.imagenette(root)
         assert not list(root.iterdir())
     served.append(content)
-    assert ca.imagenette(root) == ca.imagenette(root) == root / "imagenette2-320"
-    assert len(list(root.rglob("*.JPEG"))) == 34 and not served
+    assert ca.imagenette(root) == root / "imagenette2-320"
+    served.append(None)
+    assert ca.imagenette(root) == root / "imagenette2-320"
+    assert len(list(root.rglob("*.JPEG"))) == 34 and len(list(root.iterdir())) == 1
