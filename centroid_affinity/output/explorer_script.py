@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/8_output/806_explorer_script.ipynb #dcdceb39
+# %% ../../nbs/8_output/806_explorer_script.ipynb #be3a7db3
 STYLE = """
 .ca .explorer nav { display: flex; flex-wrap: wrap; gap: .5em 1.2em; align-items: center;
   margin: 1em 0 }
@@ -16,7 +16,7 @@ STYLE = """
 .ca .explorer [aria-pressed=true] { background: #2166ac; border-color: #2166ac; color: white }
 .ca .explorer button.link { border: 0; padding: 0; color: #2166ac; text-align: left }
 .ca .explorer th button.link { color: inherit; font-weight: bold; text-align: inherit }
-.ca .panes { display: grid; grid-template-columns: minmax(0, 5fr) minmax(0, 7fr); gap: 1.5em }
+.ca .panes { display: grid; grid-template-columns: minmax(0, 5fr) minmax(0, 6fr); gap: 1.2em }
 .ca .panes > * { height: 46em; overflow: auto }
 .ca .panes table { margin: 0; font-size: .85em }
 .ca .panes td, .ca .panes th { padding: .3em .4em }
@@ -49,7 +49,8 @@ const h = (tag, props, ...children) => {
 };
 const fixed = (x, digits = 2) => x === null ? "–" : x.toFixed(digits).replace("-", "−");
 const percent = x => fixed(100 * x, 1) + "%";
-const link = (text, onclick) => h("button", {className: "link", onclick}, text);
+const breakable = text => text.split(/(?<=_|::)/).flatMap(part => [part, h("wbr", {})]);
+const link = (text, onclick) => h("button", {className: "link", onclick}, ...breakable(text));
 const trail = [], list = h("div", {className: "list"}), panel = h("div", {className: "panel"});
 const sorts = {concepts: [2, -1], atoms: [3, -1]};
 let view = {space: Object.keys(data.spaces)[0], tab: "concepts", id: null};
@@ -83,8 +84,8 @@ function drawList() {
     () => { sorts[view.tab] = [i, i == column ? -sign : i ? -1 : 1]; drawList(); })));
   const rows = items.slice(0, 2000).map(item => h("tr",
     {className: item.id == view.id ? "chosen" : "", onclick: () => go({id: item.id})},
-    ...columns.map(([, value, say], i) => h("td", {}, i ? say(value(item))
-      : link(say(value(item)))))));
+    ...columns.map(([, value, say], i) => h("td", {}, ...i ? breakable(say(value(item)))
+      : [link(say(value(item)))]))));
   const more = items.length - rows.length;
   list.replaceChildren(h("table", {}, h("thead", {}, h("tr", {}, ...head)),
     h("tbody", {}, ...rows)), h("p", {}, !items.length ? "Nothing matches."
@@ -95,7 +96,7 @@ function shade([columns, digits]) {
   const canvas = h("canvas", {width: columns, height: digits.length / columns});
   const pen = canvas.getContext("2d");
   [...digits].forEach((heat, i) => {
-    pen.fillStyle = `rgba(10, 14, 30, ${0.72 * (1 - heat / 9) ** 2})`;
+    pen.fillStyle = `rgba(10, 14, 30, ${0.55 * (1 - heat / 9) ** 3})`;
     pen.fillRect(i % columns, Math.floor(i / columns), 1, 1);
   });
   return canvas;

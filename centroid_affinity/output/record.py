@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ['Report']
 
-# %% ../../nbs/8_output/851_record.ipynb #201f3ed7
+# %% ../../nbs/8_output/851_record.ipynb #68b5765a
 def _injected(namespace: Mapping[str, Any]) -> list[str]:
     """The names in the cell that papermill added, read from the kernel's history."""
     cells = [cell for cell in namespace.get("In", ()) if cell.startswith("# Parameters\n")]
@@ -49,7 +49,7 @@ def _hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return f"{device} ({torch.cuda.get_device_name(device)})"
     instructions = torch.backends.cpu.get_cpu_capability()
-    return f"cpu ({platform.machine()}, {instructions}, {torch.get_num_threads()} threads)"
+    return f"cpu ({platform.machine()}, {instructions}, threads: {torch.get_num_threads()})"
 
 
 def _plain(value: Any) -> Any:

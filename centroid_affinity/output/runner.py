@@ -22,7 +22,7 @@ from .parameters import checked_parameters, read_report
 # %% auto #0
 __all__ = ['run_report']
 
-# %% ../../nbs/8_output/852_runner.ipynb #7aa1af8d
+# %% ../../nbs/8_output/852_runner.ipynb #b7bf7809
 _PAGE = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -37,9 +37,7 @@ def _pieces(notebook: Any) -> Iterator[str]:
     import mistune
 
     markdown = mistune.create_markdown(plugins=["table"])
-    for cell in notebook.cells:
-        if "remove-cell" in cell.metadata.get("tags", ()):
-            continue
+    for cell in notebook.cells[1:]:
         if cell.cell_type == "markdown":
             yield str(markdown(cell.source))
         for output in cell.get("outputs", ()):

@@ -46,7 +46,7 @@ def by_gap(gap: float, better: str, same: str, worse: str) -> str:
     """The phrase that fits a difference."""
     return better if gap > MARGIN else worse if gap < -MARGIN else same
 
-# %% ../../nbs/7_studies/705_findings.ipynb #f69a72ea
+# %% ../../nbs/7_studies/705_findings.ipynb #19a05be3
 _Spaces = Mapping[str, SpaceAudit]
 _Finding = tuple[str, str]
 
@@ -67,11 +67,10 @@ def _against_nulls(spaces: _Spaces, metric: str) -> tuple[str, str]:
 def _headline(spaces: _Spaces) -> _Finding:
     verdict, figures = _against_nulls(spaces, "r2_held_out")
     n = len(next(iter(spaces.values())).concepts)
-    held = _each(spaces, lambda s: f"{(s.concepts.verdict == 'beats both nulls').sum():,}")
+    held = _each(spaces, lambda s: f"{(s.concepts.verdict == 'beats both nulls').sum():,} of {n:,}")
     return (
         f"At predicting the concepts, the SAE {verdict}.",
-        f"Held-out R² is {figures}. Of the {n:,} concepts, those that beat both nulls on their own "
-        f"number {held}; luck alone would give up to {0.05 * n:.1f}.",
+        f"Held-out R² is {figures}. Concept by concept, it beats both for {held}.",
     )
 
 
@@ -82,7 +81,8 @@ def _directions(spaces: _Spaces) -> _Finding:
     )
     return (
         f"At building a concept's direction from five atoms, it {verdict}.",
-        f"They cover {figures}. The cones paper's coverage, from any number of atoms, is {paper}.",
+        f"Their coverage of a concept's pattern is {figures}. The cones paper's coverage, of the "
+        f"weights and from any number of atoms, is {paper}.",
     )
 
 

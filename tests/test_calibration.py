@@ -1,0 +1,69 @@
+"""`calibrate` on planted data, where the truth is known."""
+
+import pytest
+import torch
+from scipy.stats import binom
+
+import centroid_affinity as ca
+
+
+def planted(n, n_atoms=128, width=64, seed=11):
+    draw = torch.Generator().manual_seed(seed)
+    atoms = torch.nn.functional.normalize(torch.randn(n_atoms, width, generator=draw))
+    chosen = torch.rand(n, n_atoms, generator=draw).topk(3).indices
+    amounts = torch.zeros(n, n_atoms).scatter_(1, chosen, 0.5 + torch.rand(n, 3, generator=draw))
+    return atoms, amounts, 0.01 * torch.randn(n, width, generator=draw)
+
+
+def test_a_dictionary_that_holds_the_concepts_beats_both_nulls():
+    atoms, amounts, noise = planted(10_000)
+    (train, test), present = (amounts @ atoms + noise).split(8500), (amounts[:, :10] > 0).float()
+    cbm = ca.fit_cbm(train, present[:8500, 0], present[:8500])
+    sae = ca.fit_sae(train, n_atoms=160, k=3, steps=800)
+    table = ca.calibrate(sae, cbm, test, basis="patterns", train=train)
+    assert table.index[0] == "r2_held_out"
+    assert list(table.columns[:3]) == ["observed", "isotropic", "covariance"]
+    for metric in ("r2_held_out", "coverage_at_1", "coverage_at_5", "coverage", "residual"):
+        assert table.verdict[metric] == "beats both nulls", metric
+    raw = ca.align(sae, cbm, test, basis="patterns").to_dict()
+    assert table.observed[list(raw)].to_dict() == pytest.approx(raw)
+
+
+def test_the_table_of_concepts_finds_which_are_held():
+    atoms, amounts, noise = planted(12_000)
+    test, labels = (amounts @ atoms + noise)[9000:], (amounts[9000:, :20] > 0).float()
+    held = torch.arange(128) % 2 == 0
+    held[20:] = True
+    sae = ca.fit_sae(((amounts * held) @ atoms + noise)[:9000], n_atoms=160, k=3, steps=800)
+    table = ca.calibrate(sae, labels, test, per_concept=True)
+    found = (table.verdict == "beats both nulls").to_numpy()
+    assert found[::2].all() and found[1::2].sum() <= 1  # one in twenty passes by luck
+    assert table.observed[::2].min() > table.observed[1::2].max() + 0.3
+    assert ((sae.atoms[table.best_atom[::2].tolist()] * atoms[:20:2]).sum(1) > 0.9).all()
+
+
+@pytest.mark.filterwarnings("ignore::centroid_affinity.CentroidAffinityWarning")
+@pytest.mark.parametrize("null", ["isotropic", "covariance"])
+def test_a_draw_from_a_null_rarely_beats_it(null):
+    atoms, amounts, noise = planted(150, n_atoms=12, width=8)
+    x = (amounts @ atoms + noise) * torch.linspace(0.2, 2, 8)
+    labels, trials = (amounts[:, :4] > 0).float(), 60
+    p = torch.tensor(
+        [
+            ca.calibrate(
+                ca.null_dictionary(x, null, n_atoms=12, k=2, seed=seed), labels, x, seed=seed
+            )[f"{null}_p"]["r2_held_out"]
+            for seed in range(trials)
+        ]
+    )
+    assert (p <= 0.05).sum() <= binom.ppf(0.99, trials, 0.05)
+    assert abs(p.mean() - 0.525) < 3 * 0.29 / trials**0.5  # every rank is equally likely
+
+
+def test_too_few_draws_for_the_test_are_refused():
+    x = planted(50)[2]
+    null = ca.null_dictionary(x, n_atoms=8, k=2)
+    with pytest.raises(ca.InputError, match="at least 19"):
+        ca.calibrate(null, null, x, draws=5)
+    with pytest.raises(ca.InputError, match=r"shape \[50, concepts\]"):
+        ca.calibrate(null, torch.ones(49, 2), x)

@@ -1,0 +1,114 @@
+"""The cone solver and the measures built on it, against scikit-learn, SciPy and brute force."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from scipy.optimize import nnls
+from sklearn.linear_model import Lasso
+
+import centroid_affinity as ca
+
+
+def unit(vectors):
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+
+def problem(seed):
+    """Atoms of a random shape. Every other problem has them crowded into a few directions."""
+    draw = np.random.default_rng(seed)
+    c, d = draw.integers(1, 90), draw.integers(2, 40)
+    spectrum = 0.7 ** np.arange(d) if seed % 2 else np.ones(d)
+    atoms = draw.normal(size=(c, d)) * spectrum
+    atoms[-1] = atoms[0]
+    return unit(atoms), unit(draw.normal(size=(5, d)) * spectrum)
+
+
+def objective(alpha, atoms, targets, l1):
+    return ((targets - alpha @ atoms) ** 2).sum(1) + l1 * alpha.sum(1)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("l1", [0.001, 0.01, 0.3])
+@pytest.mark.parametrize("seed", range(8))
+def test_objective_is_as_low_as_lassos(seed, l1):
+    atoms, targets = problem(seed)
+    lasso = Lasso(l1 / (2 * atoms.shape[1]), positive=True, fit_intercept=False)
+    lasso.set_params(tol=1e-12, max_iter=200_000).fit(atoms.T, targets.T)
+    expected = objective(lasso.coef_.reshape(5, -1), atoms, targets, l1)
+    for dtype, slack in ((np.float64, 1e-7), (np.float32, 1e-4)):
+        fit = ca.cone_fit(atoms.astype(dtype), targets.astype(dtype), l1=l1)
+        alpha = fit.coefficients.numpy()
+        assert fit.converged and alpha.min() >= 0 and alpha.dtype == dtype
+        # Coordinate descent stalls above the optimum on some of these, so lower is allowed.
+        assert (objective(alpha, atoms, targets, l1) <= expected + slack).all()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_projection_is_scipys(seed):
+    atoms, targets = problem(seed)
+    points = targets * [[1], [1e3], [1e-3], [0], [7]]
+    expected = np.stack([nnls(atoms.T, point)[0] @ atoms for point in points])
+    errors = np.linalg.norm(ca.cone_project(atoms, points).numpy() - expected, axis=1)
+    assert (errors <= 1e-4 * np.linalg.norm(points, axis=1)).all()
+
+
+def test_equations_6_and_7_by_hand():
+    # With orthonormal atoms, each coefficient is the target's coordinate less l1 / 2, or zero.
+    fit = ca.cone_fit(5 * np.eye(3)[:2], np.array([[3.0, 4, 0], [0, -3, 4]]), l1=0.2)
+    assert fit.coefficients.numpy() == pytest.approx(np.array([[0.5, 0.7], [0, 0]]), abs=1e-8)
+    assert fit.residual.tolist() == pytest.approx([0.02**0.5, 1])
+    assert fit.support.tolist() == [2, 0] and fit.coverage == pytest.approx(0.74 / 2)
+
+
+def test_lengths_do_not_matter_and_zero_atoms_are_unused():
+    atoms, targets = problem(0)
+    scaled = np.vstack([atoms * np.logspace(-20, 20, len(atoms))[:, None], 0 * atoms[:1]])
+    fit = ca.cone_fit(scaled, targets * 1e-9)
+    assert fit.residual.tolist() == pytest.approx(ca.cone_fit(atoms, targets).residual.tolist())
+    assert not fit.coefficients[:, -1].any()
+
+
+def test_stopping_short_is_said():
+    with pytest.warns(ca.CentroidAffinityWarning, match="did not converge"):
+        assert not ca.cone_fit(*problem(1), max_iterations=2).converged
+
+
+@pytest.mark.parametrize(
+    ("targets", "options", "message"),
+    [
+        (np.ones((1, 4)), {}, "width 3, but targets have width 4"),
+        (np.zeros((1, 3)), {}, "Target 0 is zero"),
+        (np.full((1, 3), np.nan), {}, "NaN or infinity in targets"),
+        (np.ones((1, 3)), {"l1": -1}, "l1 must be"),
+    ],
+)
+def test_bad_input(targets, options, message):
+    with pytest.raises(ca.InputError, match=message):
+        ca.cone_fit(np.eye(3), targets, **options)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_budget_coverage_is_exact_for_one_atom_and_a_lower_bound_for_two(seed):
+    draw = np.random.default_rng(seed)
+    atoms, targets = unit(draw.normal(size=(12, 6))), unit(draw.normal(size=(4, 6)))
+    found = ca.budget_coverage(atoms, targets, [1, 2, 50])
+
+    def best(size):
+        groups = [atoms[list(g)].T for g in itertools.combinations(range(12), size)]
+        return np.array([max(1 - nnls(g, target)[1] ** 2 for g in groups) for target in targets])
+
+    assert found[1].to_numpy() == pytest.approx(best(1))
+    assert (found[1] <= found[2] + 1e-12).all() and (found[2] <= best(2) + 1e-12).all()
+    assert found[50].to_numpy() == pytest.approx(best(12))
+
+
+def test_containment_has_a_direction():
+    wide, narrow = (
+        ca.as_dictionary(atoms=atoms, encode=lambda x, atoms=atoms: (x @ atoms.T).relu())
+        for atoms in (torch.eye(4), torch.eye(4)[:1])
+    )
+    found = ca.containment(wide, narrow, l1=0).coverage
+    assert found["reference in dictionary"] == pytest.approx(1, abs=1e-4)
+    assert found["dictionary in reference"] == pytest.approx(1 / 4, abs=1e-4)
