@@ -4,12 +4,12 @@
 
 # %% auto #0
 __all__ = ['Html', 'Report', 'audit_alignment', 'audit_calibration', 'audit_explorer', 'audit_quality', 'audit_summary',
-           'benchmarks_summary', 'benchmarks_table', 'circuit_claims', 'circuit_layers', 'circuit_neurons',
-           'circuit_scores', 'circuit_summary', 'claims', 'cones_claims', 'cones_figures', 'cones_nulls',
-           'cones_summary', 'cones_table', 'dino_neighbours', 'dino_summary', 'dino_table', 'figure', 'heading',
-           'mnist_summary', 'mnist_table', 'mnist_walks', 'sweep_summary', 'table']
+           'benchmarks_summary', 'benchmarks_table', 'bias_atoms', 'bias_maps', 'bias_summary', 'circuit_claims',
+           'circuit_layers', 'circuit_neurons', 'circuit_scores', 'circuit_summary', 'claims', 'cones_claims',
+           'cones_figures', 'cones_nulls', 'cones_summary', 'cones_table', 'dino_neighbours', 'dino_summary',
+           'dino_table', 'figure', 'heading', 'mnist_summary', 'mnist_table', 'mnist_walks', 'sweep_summary', 'table']
 
-# %% ../nbs/8_output/898_pages.ipynb #2b6266cf
+# %% ../nbs/8_output/898_pages.ipynb #47613550
 from centroid_affinity.output.audit_page import (
     audit_alignment,
     audit_calibration,
@@ -17,6 +17,7 @@ from centroid_affinity.output.audit_page import (
     audit_summary,
 )
 from .output.benchmarks_page import benchmarks_summary, benchmarks_table
+from .output.bias_page import bias_atoms, bias_maps, bias_summary
 from centroid_affinity.output.circuit_page import (
     circuit_claims,
     circuit_layers,
@@ -38,14 +39,14 @@ from .output.html import Html, claims, figure, heading, table
 from .output.mnist_page import mnist_summary, mnist_table, mnist_walks
 from .output.record import Report
 
-# %% ../nbs/8_output/898_pages.ipynb #4c8e67cc
+# %% ../nbs/8_output/898_pages.ipynb #7799236b
 # fmt: off
 _all_ = [
     "Html", "Report", "audit_alignment", "audit_calibration", "audit_explorer", "audit_quality",
-    "audit_summary", "benchmarks_summary", "benchmarks_table", "circuit_claims", "circuit_layers",
-    "circuit_neurons", "circuit_scores", "circuit_summary", "claims", "cones_claims",
-    "cones_figures", "cones_nulls", "cones_summary", "cones_table", "dino_neighbours",
-    "dino_summary", "dino_table", "figure", "heading", "mnist_summary", "mnist_table",
-    "mnist_walks", "sweep_summary", "table",
+    "audit_summary", "benchmarks_summary", "benchmarks_table", "bias_atoms", "bias_maps",
+    "bias_summary", "circuit_claims", "circuit_layers", "circuit_neurons", "circuit_scores",
+    "circuit_summary", "claims", "cones_claims", "cones_figures", "cones_nulls", "cones_summary",
+    "cones_table", "dino_neighbours", "dino_summary", "dino_table", "figure", "heading",
+    "mnist_summary", "mnist_table", "mnist_walks", "sweep_summary", "table",
 ]
 # fmt: on

@@ -45,17 +45,14 @@ def test_the_table_of_concepts_finds_which_are_held():
 @pytest.mark.filterwarnings("ignore::centroid_affinity.CentroidAffinityWarning")
 @pytest.mark.parametrize("null", ["isotropic", "covariance"])
 def test_a_draw_from_a_null_rarely_beats_it(null):
-    atoms, amounts, noise = planted(150, n_atoms=12, width=8)
-    x = (amounts @ atoms + noise) * torch.linspace(0.2, 2, 8)
-    labels, trials = (amounts[:, :4] > 0).float(), 60
-    p = torch.tensor(
-        [
-            ca.calibrate(
-                ca.null_dictionary(x, null, n_atoms=12, k=2, seed=seed), labels, x, seed=seed
-            )[f"{null}_p"]["r2_held_out"]
-            for seed in range(trials)
-        ]
-    )
+    def p_value(trial):
+        atoms, amounts, noise = planted(150, n_atoms=12, width=8, seed=1000 + trial)
+        x = (amounts @ atoms + noise) * torch.linspace(0.2, 2, 8)
+        draw = ca.null_dictionary(x, null, n_atoms=12, k=2, seed=trial)
+        return ca.calibrate(draw, amounts[:, :4] > 0, x, seed=trial)[f"{null}_p"]["r2_held_out"]
+
+    trials = 80
+    p = torch.tensor([p_value(trial) for trial in range(trials)])
     assert (p <= 0.05).sum() <= binom.ppf(0.99, trials, 0.05)
     assert abs(p.mean() - 0.525) < 3 * 0.29 / trials**0.5  # every rank is equally likely
 

@@ -15,11 +15,17 @@ from .solver import unit_rows
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/5_cones/504_matching.ipynb #cdd938be
-def rho_geom(atoms: Tensor, concepts: Tensor) -> float:
-    """Eq. 8, with Pearson's correlation between coordinates."""
+# %% ../../nbs/5_cones/504_matching.ipynb #fdb2e4b9
+def direction_correlations(atoms: Tensor, concepts: Tensor) -> Tensor:
+    """Pearson's correlation between the coordinates of each atom and each concept."""
     a, b = (unit_rows(v - v.mean(1, keepdim=True)) for v in (atoms.double(), concepts.double()))
-    return float(torch.cat([(part @ b.T).abs().amax(1) for part in a.split(4096)]).mean())
+    return a @ b.T
+
+
+def rho_geom(atoms: Tensor, concepts: Tensor) -> float:
+    """Eq. 8."""
+    best = [direction_correlations(part, concepts).abs().amax(1) for part in atoms.split(4096)]
+    return float(torch.cat(best).mean())
 
 
 def match_entropy(matches: Tensor, n_concepts: int) -> tuple[float, float]:
