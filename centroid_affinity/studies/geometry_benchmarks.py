@@ -57,9 +57,9 @@ def attribution(bench: Bench) -> list[dict[str, Any]]:
     check = f"the loop is timed on {len(timed)} neurons, whose scores agree to {error:.0e}"
     return [times.row(work, "pruning each neuron in turn", 1e-3, check)]
 
-# %% ../../nbs/7_studies/722_geometry_benchmarks.ipynb #b6186c9a
+# %% ../../nbs/7_studies/722_geometry_benchmarks.ipynb #c3f17814
 def _by_hooks(model: nn.Module, component: str | None, x: Tensor) -> Tensor:
-    site, seen = find_site(model, component), {}
+    site, seen = find_site(model, component), dict[str, Tensor]()
 
     def enter(module: nn.Module, args: Any) -> Any:
         torch.set_grad_enabled(True)
@@ -84,7 +84,7 @@ def centroid_extraction(bench: Bench) -> list[dict[str, Any]]:
     backbone, is_gpu = open_backbone(bench.model), bench.device.type == "cuda"
     model, transform = on_device(backbone.model, bench.device), backbone.preprocessing()
     n, rounds = (2, 1) if bench.small else (2048 if is_gpu else 192, 3)
-    images, found = bench_images(bench, n), {}
+    images, found = bench_images(bench, n), dict[str, Any]()
     prepare, component = preparer(backbone, transform, images[0]), default_component(model)
 
     def ours(images: list[Any] = images) -> None:

@@ -1,0 +1,137 @@
+"""Prompt attribution against weights cut by hand, and the circuit report."""
+
+import copy
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from test_centroids import _seed, snapshot  # noqa: F401
+
+import centroid_affinity as ca
+
+PROMPT = "I climbed up the pear tree and picked a pear. I climbed up the apple tree and picked"
+
+# Each has its last block, that block's output layer, its final norm, and the norm's linear part.
+FAMILIES = {
+    "gpt2": (
+        "transformer.h.1.mlp",
+        "c_proj",
+        "transformer.ln_f",
+        lambda g, u: g * u - (g * u).mean(),
+    ),
+    "llama": ("model.layers.1.mlp", "down_proj", "model.norm", lambda g, u: g * u),
+    "gemma": ("model.layers.1.mlp", "down_proj", "model.norm", lambda g, u: (1 + g) * u),
+    "phi3": ("model.layers.1.mlp", "down_proj", "model.norm", lambda g, u: g * u),
+}
+
+
+def small(family):
+    sizes = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 2, "vocab_size": 128}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 4}
+    ends = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
+    config = transformers.AutoConfig.for_model(family, **sizes, **heads, **ends)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, std=0.5)
+    return model
+
+
+def as_bytes(text):
+    return list(text.encode())
+
+
+@pytest.mark.parametrize("question", [(), ("x",), ("x", "y")], ids=["plain", "target", "rival"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_scores_and_ablations_are_those_of_cutting_the_weights(family, question):
+    model, ids = small(family), torch.tensor([as_bytes("a b")])
+    name, down, norm, linear_part = FAMILIES[family]
+    before = snapshot(model)
+    options = {"layer": 1, "n": 4, "confirm": 3, "tokenizer": as_bytes, "device": "cpu"}
+    table = ca.prompt_attribution(model, "a b", *question, **options)
+    assert snapshot(model) == before
+
+    logits = model(ids).logits[0, -1].detach()
+    one_hot = torch.eye(128)
+    contrast = one_hot[ord("x") if question else logits.argmax()]
+    contrast = contrast - (one_hot[ord("y")] if len(question) == 2 else 1 / 128)
+    readout = contrast @ model.lm_head.weight
+    v = linear_part(model.get_submodule(norm).weight, readout).detach() if question else 1
+    points = ca.ball(ca.capture(model, ids, name).inputs[0, -1], 0.25, 4).requires_grad_()
+
+    def centroids(net):
+        return torch.autograd.grad((net.get_submodule(name)(points) * v).sum(), points)[0]
+
+    mu = centroids(model)
+    assert table.attrs["logit"] == pytest.approx(float(logits @ contrast), abs=1e-5)
+    assert table["rank"].tolist() == list(range(1, len(table) + 1)) and table.percentile[0] == 100
+    assert table.logit_change.notna().sum() == 3
+    for line in table.head(3).itertuples():
+        # In the last layer, a neuron's other positions cannot reach the last token.
+        cut = copy.deepcopy(model)
+        weight = cut.get_submodule(f"{name}.{down}").weight.data
+        weight.select(0 if family == "gpt2" else 1, line.neuron).zero_()
+        score = ((mu - centroids(cut)).norm(dim=1) / mu.norm(dim=1)).mean().item()
+        change = ((cut(ids).logits[0, -1] - logits) @ contrast).item()
+        assert line.attribution == pytest.approx(score, rel=1e-4)
+        assert line.logit_change == pytest.approx(change, abs=1e-4)
+
+
+def test_all_layers_are_each_layer():
+    model, options = small("gpt2"), {"n": 4, "confirm": 64, "tokenizer": as_bytes}
+    every = ca.prompt_attribution(model, "a b", ord("x"), **options)
+    assert every.attribution.is_monotonic_decreasing and len(every) == 64
+    for layer in (0, 1):
+        one = ca.prompt_attribution(model, "a b", "x", layer=layer, **options)
+        np.testing.assert_allclose(every[every.layer == layer], one, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"target": "xy"}, "one token, and 'xy' is 2"),
+        ({"target": ""}, "one token"),
+        ({"target": 128}, "ids end at 127"),
+        ({"rival": "x"}, "needs a target"),
+        ({"target": "x", "rival": ord("x")}, "two different tokens"),
+        ({"layer": 2}, "layers 0 to 1"),
+        ({"prompt": ""}, "0 tokens"),
+        ({"prompt": "a" * 1025}, "takes 1 to 1024"),
+        ({"prompt": ["a", "b"]}, "one text"),
+        ({"tokenizer": None}, "Pass tokenizer="),
+        ({"confirm": -1}, "confirm"),
+        ({"model": torch.nn.Linear(2, 2)}, "AutoModelForCausalLM"),
+        ({"model": "./no/such/folder"}, "Cannot load the model"),
+    ],
+)
+def test_bad_input(arguments, message):
+    usual = {"model": small("gpt2"), "prompt": "a b", "tokenizer": as_bytes}
+    with pytest.raises(ca.CentroidAffinityError, match=message):
+        ca.prompt_attribution(**{**usual, **arguments})
+
+
+def test_the_report_on_a_saved_model(tmp_path):
+    letters = {letter: number for number, letter in enumerate("Ġabcdefghijklmnopqrstuvwxyz<>$")}
+    transformers.GPT2Tokenizer(vocab=letters, merges=[]).save_pretrained(tmp_path / "tiny")
+    small("gpt2").save_pretrained(tmp_path / "tiny")
+    parameters = {"model": str(tmp_path / "tiny"), "prompt": "<i>a $b", "target": "<", "n": 4}
+    page = ca.run_report("circuit", tmp_path / "out", {**parameters, "confirm": 2}).read_text(
+        "utf-8"
+    )
+    metrics = json.loads((tmp_path / "out/metrics.json").read_bytes())["metrics"]
+    layer, neuron = metrics["setting"]["layer"], metrics["setting"]["neuron"]
+
+    table = ca.prompt_attribution(**parameters, layer=layer, confirm=1)
+    assert table.neuron[0] == neuron and f"Neuron {neuron} of layer {layer}" in page
+    assert metrics["followed"]["logit_change"] == pytest.approx(table.logit_change[0], abs=1e-5)
+    assert "&lt;i&gt;a $b" in page and "<i>" not in page
+
+
+def test_the_an_neuron_of_gpt2_large(data_folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2-large")
+    plain = ca.prompt_attribution(model, PROMPT, layer=31)
+    assert len(plain) == 5120 and 892 in plain.neuron[:15].tolist()
+    assert plain.attrs["target"] == " an"
+    directed = ca.prompt_attribution(model, PROMPT, " an", " a", layer=31, confirm=1)
+    assert directed.neuron[0] == 892 and directed.logit_change[0] < 0
