@@ -156,6 +156,13 @@ def test_too_soft_is_announced_and_a_dictionary_notices():
         sae.encode(blurred)
 
 
+def test_rounding_that_matters_is_announced():
+    model = nn.Linear(1, 4)
+    model.weight.data[:], model.bias.data[:] = 1, -1000
+    with pytest.warns(ca.CentroidAffinityWarning, match="activations .* are off by 100%"):
+        ca.extract(model, torch.full((3, 1), 1001.0), precision="bfloat16")
+
+
 def test_bfloat16_is_close():
     model, x = TRANSFORMERS["registers"][0](), torch.randn(4, 3, 32, 32)
     exact, rounded = (ca.extract(model, x, precision=p) for p in ("float32", "bfloat16"))
