@@ -151,13 +151,22 @@ def samples_of(rows: Rows) -> Samples | None:
     """The table that `rows.sample` points into; a plain array has none."""
     return rows._samples
 
-# %% ../../nbs/0_core/004_rows.ipynb #f7d2eb4d
+# %% ../../nbs/0_core/004_rows.ipynb #54a3a870
+def _epoch_order(n: int, draw: torch.Generator, run: int = 64, pool: int = 2**17) -> Tensor:
+    if n <= pool:
+        return torch.randperm(n, generator=draw)
+    starts = torch.randperm(-(-n // run), generator=draw) * run
+    rows = (starts[:, None] + torch.arange(run)).flatten()
+    pools = rows[rows < n].tensor_split(-(-n // pool))
+    return torch.cat([rows[torch.randperm(len(rows), generator=draw)] for rows in pools])
+
+
 def shuffled(n: int, batch_size: int, seed: int, start: int = 0) -> Iterator[Tensor]:
     """Endless batches of indices below `n`, from step `start` on."""
     per_epoch = max(1, n // batch_size)
     epoch, skip = divmod(start, per_epoch)
     while True:
-        order = torch.randperm(n, generator=generator((seed * 1_000_003 + epoch + 1) % 2**63))
+        order = _epoch_order(n, generator((seed * 1_000_003 + epoch + 1) % 2**63))
         yield from order.split(batch_size)[skip:per_epoch]
         epoch, skip = epoch + 1, 0
 

@@ -37,7 +37,7 @@ from .vanilla import Vanilla
 # %% auto #0
 __all__ = ['fit_sae']
 
-# %% ../../nbs/4_dictionaries/423_fitting.ipynb #e3dfb28e
+# %% ../../nbs/4_dictionaries/423_fitting.ipynb #e500826d
 FAMILIES: dict[str, type[SparseAutoencoder]] = {
     family.kind: family
     for family in (Vanilla, TopK, BatchTopK, JumpReLU, MatchingPursuit, Archetypal)
@@ -63,6 +63,10 @@ def _schedule(n: int, steps: int | None, batch_size: int | None) -> tuple[int, i
         per_pass = n // batch_size
         steps = max(500, min(2000, 100 * per_pass), 3 * per_pass)
     return check_count("steps", steps, 0), batch_size
+
+
+def _rate(width: int, steps: int) -> float:
+    return 0.1 / math.sqrt(width) * math.cbrt(500 / max(500, steps))
 
 
 def _window(n: int, steps: int, batch_size: int, rows_per_use: float) -> int:
@@ -129,7 +133,7 @@ def _check_team(team: Team, batch_size: int, run: str) -> None:
     if batch_size < team.size:
         raise InputError(f"batch_size is {batch_size}, too few rows for {team.size} processes.")
 
-# %% ../../nbs/4_dictionaries/423_fitting.ipynb #14436cf1
+# %% ../../nbs/4_dictionaries/423_fitting.ipynb #4e2501e8
 def fit_family(
     family: type[SparseAutoencoder],
     x: Matrix,
@@ -158,7 +162,7 @@ def fit_family(
             raise InputError(f"There are {len(rows)} rows, but {n} targets. Give one for each.")
     examples, aside = _set_aside(whole, seed) if family._needs_held_out else (whole, whole)
     steps, batch_size = _schedule(len(examples), steps, batch_size)
-    rate = 0.06 / math.sqrt(rows.width) if learning_rate is None else learning_rate
+    rate = _rate(rows.width, steps) if learning_rate is None else learning_rate
     window = _window(len(examples), steps, batch_size, n_atoms / k)
     rate, precision = check_number("learning_rate", rate), pick_precision(precision, where)
     plan = Plan(steps, batch_size, rate, window, precision, seed)

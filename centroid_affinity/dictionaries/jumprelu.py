@@ -17,7 +17,7 @@ from .thresholds import Steered
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_dictionaries/414_jumprelu.ipynb #e011d3f9
+# %% ../../nbs/4_dictionaries/414_jumprelu.ipynb #10577b08
 class JumpReLU(Steered):
     """A learned threshold for each atom."""
 
@@ -49,4 +49,6 @@ class JumpReLU(Steered):
 
     def _after_step(self, active: Tensor) -> None:
         super()._after_step(active)
-        self._threshold.clamp_(min=0.5 * self._bandwidth())
+        # The encoder can outrun the thresholds, which learn only from scores near them.
+        self._threshold.mul_((0.2 * self._excess).exp()).clamp_(min=0.5 * self._bandwidth())
+        self._log_weight.clamp_(max=2 * (5 * self._bandwidth()).log())

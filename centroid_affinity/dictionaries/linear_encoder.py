@@ -18,7 +18,7 @@ from .sparse_step import Pattern, affine, sparse_decode
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_dictionaries/403_linear_encoder.ipynb #047a93e0
+# %% ../../nbs/4_dictionaries/403_linear_encoder.ipynb #1dff8cc1
 class LinearEncoder(SparseAutoencoder):
     """An autoencoder whose codes are some of the outputs of a linear layer."""
 
@@ -32,6 +32,10 @@ class LinearEncoder(SparseAutoencoder):
     @abstractmethod
     def _active(self, batch: Batch) -> tuple[Tensor, Pattern, Tensor | float]:
         """The codes for training, sparse and with gradients, and the family's penalty on them."""
+
+    @abstractmethod
+    def _bar(self, codes: Tensor) -> Tensor:
+        """The score that a new atom needs, to be active in each row that has these codes."""
 
     def _scores(self, z: Tensor) -> Tensor:
         return affine(z, self._encoder, self._bias)
@@ -59,11 +63,12 @@ class LinearEncoder(SparseAutoencoder):
 
     def _revive(self, dead: Tensor, z: Tensor, error: Tensor, codes: Tensor) -> None:
         super()._revive(dead, z, error, codes)
-        weakest = codes.masked_fill(codes == 0, torch.inf).amin(1).nan_to_num(posinf=0)
-        wanted = torch.maximum(1.2 * weakest, 0.5 * error.norm(dim=1))
+        typical_length = error.shape[1] ** 0.5
+        wanted = torch.maximum(1.2 * self._bar(codes), error.norm(dim=1) / 2)
+        wanted = wanted.clamp(max=typical_length / 2)
         aim = F.normalize(z, dim=1)
         if "out_width" not in self.settings:
-            aim += self.atoms[dead] * ((self.atoms[dead] * z).sum(1, keepdim=True) > 0)
+            aim += 3 * self.atoms[dead] * ((self.atoms[dead] * z).sum(1, keepdim=True) > 0)
         bias = self._bias.quantile(0.5)
         self._bias[dead] = bias
         self._encoder[dead] = aim * ((wanted - bias) / (aim * z).sum(1).clamp(min=1e-2))[:, None]

@@ -34,7 +34,7 @@ def batch_top(margins: Tensor, per_row: int, batch: Batch) -> tuple[Tensor, Patt
         return values, pattern, everyone.topk(per_row * batch.n, sorted=False).values.min()
     return values, pattern, values.min()
 
-# %% ../../nbs/4_dictionaries/411_thresholds.ipynb #846564f7
+# %% ../../nbs/4_dictionaries/411_thresholds.ipynb #7d739813
 class Thresholded(LinearEncoder):
     """Codes are the scores that pass their atom's threshold."""
 
@@ -57,6 +57,9 @@ class Thresholded(LinearEncoder):
         scores = margins + threshold[pattern.atom]
         scores = sparse_linear(batch.z, self._encoder, self._bias, scores, pattern)
         return scores * (margins >= cut), pattern, cut
+
+    def _bar(self, codes: Tensor) -> Tensor:
+        return self._threshold.quantile(0.5).expand(len(codes))
 
     def _tighten(self, amount: Tensor) -> None:
         """Lower every margin by `amount`."""

@@ -14,7 +14,7 @@ from .sparse_step import Pattern, largest, sparse_linear, top_scores
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_dictionaries/410_topk.ipynb #0c9a5f51
+# %% ../../nbs/4_dictionaries/410_topk.ipynb #15aca2cc
 class TopK(LinearEncoder):
     """At most `k` active atoms in every row."""
 
@@ -31,3 +31,6 @@ class TopK(LinearEncoder):
         pattern = Pattern.per_row(atoms, len(self._bias))
         values = sparse_linear(batch.z, self._encoder, self._bias, values.flatten(), pattern)
         return values.relu(), pattern, 0.0
+
+    def _bar(self, codes: Tensor) -> Tensor:
+        return codes.topk(self.k).values[:, -1]

@@ -17,7 +17,7 @@ from .sparse_step import affine
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_dictionaries/420_trainer.ipynb #57d3c809
+# %% ../../nbs/4_dictionaries/420_trainer.ipynb #929c3801
 @dataclass(frozen=True)
 class Plan:
     """Everything about a run but its data and its model."""
@@ -48,7 +48,8 @@ class Trainer:
             {"params": [parameter], "multiple": sae._rates().get(name, 1.0)}
             for name, parameter in self.learned.items()
         ]
-        self.optimizer = torch.optim.Adam(groups, plan.learning_rate, fused=True)
+        # An atom's gradient comes in bursts, so Adam's memory is kept short.
+        self.optimizer = torch.optim.Adam(groups, plan.learning_rate, (0.7, 0.99), fused=True)
         self.usage = sae.atoms.new_zeros(len(sae.atoms))
 
     def batch(self, x: Tensor, y: Tensor | None = None) -> Batch:
@@ -83,7 +84,8 @@ class Trainer:
         self.usage.zero_()
         if len(dead) == 0:
             return
-        batch = self.batch(x, y)
+        enough = max(256, 8 * len(dead))
+        batch = self.batch(x[:enough], y if y is None else y[:enough])
         codes = sae._codes(batch.z)
         error = batch.target - affine(codes, sae.atoms.T, sae._offset)
         worst = error.norm(dim=1).topk(len(dead)).indices
