@@ -43,7 +43,7 @@ def _quality(run: Callable[[Tensor], tuple[Tensor, Tensor]], train: Tensor, test
     dead = 1 - float(used.float().mean())
     return f"{explained:.3f} of the variance with {active / len(test):.1f} active, {dead:.1%} dead"
 
-# %% ../../nbs/7_studies/725_family_benchmarks.ipynb #d37e4107
+# %% ../../nbs/7_studies/725_family_benchmarks.ipynb #d2755a1b
 _PEER_RATES = {("sparsify", "topk"): 0.1}
 
 
@@ -72,8 +72,9 @@ def race_family(
     k, batch_size, steps = (4, 32, 10) if bench.small else (16, 512, 150 if kind == "mp" else 500)
     options: dict[str, Any] = {"k": k, "steps": steps, "batch_size": batch_size, "seed": bench.seed}
     options |= {"n_atoms": n_atoms, "precision": "float32", "device": bench.device}
-    fit_sae(z, kind, **options | {"steps": 2})  # a warm-up
-    fitted = []
+    warm_up, fitted = options.copy(), []
+    warm_up["steps"] = 2
+    fit_sae(z, kind, **warm_up)
     ours = seconds(lambda: fitted.append(fit_sae(z, kind, **options)), bench.device)
     (sae,), lines = fitted, []
     quality = _quality(lambda z: (codes := sae.encode(z), sae.decode(codes)), z, held_out)
