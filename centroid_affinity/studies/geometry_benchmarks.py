@@ -57,7 +57,7 @@ def attribution(bench: Bench) -> list[dict[str, Any]]:
     check = f"the loop is timed on {len(timed)} neurons, whose scores agree to {error:.0e}"
     return [times.row(work, "pruning each neuron in turn", 1e-3, check)]
 
-# %% ../../nbs/7_studies/722_geometry_benchmarks.ipynb #c3f17814
+# %% ../../nbs/7_studies/722_geometry_benchmarks.ipynb #84a64449
 def _by_hooks(model: nn.Module, component: str | None, x: Tensor) -> Tensor:
     site, seen = find_site(model, component), dict[str, Tensor]()
 
@@ -83,7 +83,7 @@ def centroid_extraction(bench: Bench) -> list[dict[str, Any]]:
     """`extract` of the default component's centroids, and a float32 hook-and-autograd loop."""
     backbone, is_gpu = open_backbone(bench.model), bench.device.type == "cuda"
     model, transform = on_device(backbone.model, bench.device), backbone.preprocessing()
-    n, rounds = (2, 1) if bench.small else (2048 if is_gpu else 192, 3)
+    n, rounds = (2, 1) if bench.small else (2048 if is_gpu else 128, 3)
     images, found = bench_images(bench, n), dict[str, Any]()
     prepare, component = preparer(backbone, transform, images[0]), default_component(model)
 
