@@ -4,12 +4,13 @@
 
 # %% auto #0
 __all__ = ['Html', 'Report', 'audit_alignment', 'audit_calibration', 'audit_explorer', 'audit_quality', 'audit_summary',
-           'benchmarks_summary', 'benchmarks_table', 'bias_atoms', 'bias_maps', 'bias_summary', 'circuit_claims',
+           'benchmarks_summary', 'benchmarks_table', 'bias_atoms', 'bias_maps', 'bias_summary', 'bottlenecks_claims',
+           'bottlenecks_curves', 'bottlenecks_examples', 'bottlenecks_summary', 'bottlenecks_table', 'circuit_claims',
            'circuit_layers', 'circuit_neurons', 'circuit_scores', 'circuit_summary', 'claims', 'cones_claims',
            'cones_figures', 'cones_nulls', 'cones_summary', 'cones_table', 'dino_neighbours', 'dino_summary',
            'dino_table', 'figure', 'heading', 'mnist_summary', 'mnist_table', 'mnist_walks', 'sweep_summary', 'table']
 
-# %% ../nbs/8_output/898_pages.ipynb #47613550
+# %% ../nbs/8_output/898_pages.ipynb #942c140c
 from centroid_affinity.output.audit_page import (
     audit_alignment,
     audit_calibration,
@@ -18,6 +19,13 @@ from centroid_affinity.output.audit_page import (
 )
 from .output.benchmarks_page import benchmarks_summary, benchmarks_table
 from .output.bias_page import bias_atoms, bias_maps, bias_summary
+from centroid_affinity.output.bottlenecks_page import (
+    bottlenecks_claims,
+    bottlenecks_curves,
+    bottlenecks_examples,
+    bottlenecks_summary,
+    bottlenecks_table,
+)
 from centroid_affinity.output.circuit_page import (
     circuit_claims,
     circuit_layers,
@@ -39,14 +47,16 @@ from .output.html import Html, claims, figure, heading, table
 from .output.mnist_page import mnist_summary, mnist_table, mnist_walks
 from .output.record import Report
 
-# %% ../nbs/8_output/898_pages.ipynb #7799236b
+# %% ../nbs/8_output/898_pages.ipynb #b967be11
 # fmt: off
 _all_ = [
     "Html", "Report", "audit_alignment", "audit_calibration", "audit_explorer", "audit_quality",
     "audit_summary", "benchmarks_summary", "benchmarks_table", "bias_atoms", "bias_maps",
-    "bias_summary", "circuit_claims", "circuit_layers", "circuit_neurons", "circuit_scores",
-    "circuit_summary", "claims", "cones_claims", "cones_figures", "cones_nulls", "cones_summary",
-    "cones_table", "dino_neighbours", "dino_summary", "dino_table", "figure", "heading",
-    "mnist_summary", "mnist_table", "mnist_walks", "sweep_summary", "table",
+    "bias_summary", "bottlenecks_claims", "bottlenecks_curves", "bottlenecks_examples",
+    "bottlenecks_summary", "bottlenecks_table", "circuit_claims", "circuit_layers",
+    "circuit_neurons", "circuit_scores", "circuit_summary", "claims", "cones_claims",
+    "cones_figures", "cones_nulls", "cones_summary", "cones_table", "dino_neighbours",
+    "dino_summary", "dino_table", "figure", "heading", "mnist_summary", "mnist_table",
+    "mnist_walks", "sweep_summary", "table",
 ]
 # fmt: on

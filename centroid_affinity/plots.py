@@ -4,21 +4,22 @@
 
 # %% auto #0
 __all__ = ['affinity', 'alignment', 'atom_map', 'attribution', 'calibration', 'cloud', 'concept_histograms', 'dino_firing',
-           'dino_ratios', 'dino_scores', 'partition', 'radar', 'saliency', 'sweep']
+           'dino_ratios', 'dino_scores', 'explanation', 'interventions', 'partition', 'radar', 'saliency', 'sweep']
 
-# %% ../nbs/8_output/897_plots.ipynb #32abac8f
+# %% ../nbs/8_output/897_plots.ipynb #14de4f5c
 from .output.audit_plots import alignment, calibration
 from .output.bias_plots import atom_map, concept_histograms
+from .output.bottleneck_plots import explanation, interventions
 from .output.cones_plots import radar, sweep
 from .output.dino_plots import dino_firing, dino_ratios, dino_scores
 from .output.geometry_plots import affinity, attribution, cloud, saliency
 from .output.partition_plots import partition
 
-# %% ../nbs/8_output/897_plots.ipynb #450c68b9
+# %% ../nbs/8_output/897_plots.ipynb #534c8cfa
 # fmt: off
 _all_ = [
     "affinity", "alignment", "atom_map", "attribution", "calibration", "cloud",
-    "concept_histograms", "dino_firing", "dino_ratios", "dino_scores", "partition", "radar",
-    "saliency", "sweep",
+    "concept_histograms", "dino_firing", "dino_ratios", "dino_scores", "explanation",
+    "interventions", "partition", "radar", "saliency", "sweep",
 ]
 # fmt: on

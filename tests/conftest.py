@@ -53,3 +53,18 @@ def tiny_clip(tmp_path_factory):
     transformers.CLIPTokenizer(vocab=vocabulary, merges=[]).save_pretrained(folder)
     transformers.CLIPImageProcessor(size=16, crop_size=16).save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """A folder of small noisy pictures in three classes: red, green and blue."""
+    import numpy as np
+    import PIL.Image
+
+    folder, draw = tmp_path_factory.mktemp("photos"), np.random.default_rng(0)
+    for channel, colour in enumerate(["red", "green", "blue"]):
+        (folder / colour).mkdir()
+        for n in range(16):
+            pixels = draw.integers(100, size=(20, 24, 3)) + 120 * np.eye(3)[channel]
+            PIL.Image.fromarray(pixels.astype("uint8")).save(folder / colour / f"{n}.png")
+    return folder

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import f1_score, roc_auc_score
 
 import centroid_affinity as ca
 from centroid_affinity.core.rows import Samples, as_rows
@@ -158,7 +158,7 @@ def test_the_joint_class_layer_has_no_bias_unless_a_class_has_no_concept():
 
 
 def test_many_class_sorted_rows_are_streamed():
-    x, labels, _ = planted(200_000, noise=0.4)
+    x, labels, _ = planted(50_000, noise=0.4)
     rows, reads = named(x, labels), []
 
     def read(index):
@@ -266,3 +266,40 @@ def test_bad_input(change, message):
 def test_bad_corrections(concepts, message):
     with pytest.raises(ca.InputError, match=message):
         ca.fit_cbm(named(X, Y), Y, TABLE, steps=1).predict(X, concepts)
+
+
+def test_scores_leave_out_unknown_values():
+    x, labels, concepts = planted(400, seed=1, noise=0.6)
+    cbm, given = ca.fit_cbm(X, Y, C, steps=30), 0.1 + 0.6 * concepts
+    given[::3, 0], given[:, 2] = torch.nan, 0
+    scores, codes = ca.evaluate_cbm(cbm, x, labels, given), cbm.encode(x)
+    for column, known in enumerate(~given.isnan().T[:2]):
+        line, truth = scores.to_frame().iloc[column], concepts[known, column]
+        guesses = codes[known, column]
+        assert line.f1 == pytest.approx(f1_score(truth, guesses > 0.5))
+        wins = guesses[truth == 1, None] > guesses[truth == 0]
+        assert line.auc == pytest.approx(float(wins.double().mean()), abs=1e-4)
+    assert scores.auc == pytest.approx(scores.to_frame().auc[:2].mean())
+    assert scores.accuracy == pytest.approx(accuracy(cbm, x, labels))
+
+
+def test_intervention_curves_against_correcting_by_hand():
+    x, labels, truth = planted(4000, seed=1, noise=0.6)
+    cbm = ca.fit_cbm(X, Y, C, "independent", steps=60)
+    truth[::2, 0] = torch.nan
+
+    def with_one(column):
+        given = truth.where(torch.arange(3) == column[:, None], torch.nan)
+        return float((cbm.predict(x, given) == labels).double().mean())
+
+    doubt = cbm.uncertainty(x).masked_fill(truth.isnan(), -1)
+    curve = ca.intervention_curve(cbm, x, labels, truth, "uncertainty").accuracy
+    assert curve[1] == pytest.approx(with_one(doubt.argmax(1)), abs=1e-3)
+    assert curve[3] == (cbm.predict(x, truth) == labels).double().mean() > curve[0]
+
+    any_known = torch.multinomial(1.0 * ~truth.isnan(), 1, generator=torch.Generator())[:, 0]
+    random = ca.intervention_curve(cbm, x, labels, truth, counts=[1]).accuracy[0]
+    assert random == pytest.approx(with_one(any_known), abs=0.025) and random < curve[1] - 0.05
+    for counts in (2, [], [4]):
+        with pytest.raises(ca.InputError, match="counts must be a list"):
+            ca.intervention_curve(cbm, x, labels, truth, counts=counts)

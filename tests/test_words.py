@@ -15,17 +15,6 @@ from centroid_affinity.features.word_scores import similarities
 WORDS = ["snow", "null", "a red ball", "nan", "grass"]
 
 
-@pytest.fixture(scope="module")
-def photos(tmp_path_factory):
-    folder, draw = tmp_path_factory.mktemp("photos"), np.random.default_rng(0)
-    for channel, colour in enumerate(["red", "green", "blue"]):
-        (folder / colour).mkdir()
-        for n in range(16):
-            pixels = draw.integers(100, size=(20, 24, 3)) + 120 * np.eye(3)[channel]
-            PIL.Image.fromarray(pixels.astype("uint8")).save(folder / colour / f"{n}.png")
-    return folder
-
-
 @pytest.mark.parametrize(
     "text",
     [
