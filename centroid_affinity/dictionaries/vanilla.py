@@ -14,7 +14,7 @@ from .thresholds import Steered
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_dictionaries/413_vanilla.ipynb #7e517a15
+# %% ../../nbs/4_dictionaries/413_vanilla.ipynb #3c312e05
 class Vanilla(Steered):
     """ReLU codes under an L1 penalty."""
 
@@ -28,6 +28,17 @@ class Vanilla(Steered):
 
     def _tighten(self, amount: Tensor) -> None:
         self._bias.sub_(amount)
+
+    def _finish(self, held_out: Batch) -> None:
+        def error() -> Tensor:
+            rebuilt = self._codes(held_out.z) @ self.atoms + self._offset
+            return (rebuilt - held_out.target).square().sum()
+
+        # If the data needs far fewer than k atoms, raising every bias to reach k ruins the fit.
+        bias, before = self._bias.clone(), error()
+        super()._finish(held_out)
+        if (self._bias > bias).any() and error() > 1.05 * before:
+            self._bias.copy_(bias)
 
     def _rates(self) -> dict[str, float]:
         return {"_bias": 4.0}
