@@ -9,14 +9,14 @@ __all__ = ['experiments', 'plots', 'pages', 'audit', 'benchmark', 'load', 'promp
            'soften', 'Affinity', 'Capture', 'Partition', 'cub_concepts', 'digit_concepts', 'digits', 'download_cub',
            'imagenette', 'mnist', 'read_concepts', 'Polygon', 'digit_network', 'embed_words', 'extract',
            'mnist_network', 'polygon_network', 'score_words', 'Features', 'as_dictionary', 'as_transformer', 'evaluate',
-           'export_dictionary', 'fit_dictionary', 'fit_sae', 'pooled_codes', 'probe_accuracy', 'stability',
-           'top_examples', 'Evaluation', 'SparseAutoencoder', 'Stability', 'align', 'budget_coverage', 'calibrate',
-           'cone_fit', 'cone_project', 'containment', 'null_dictionary', 'Alignment', 'ConeFit', 'evaluate_cbm',
-           'fit_cbm', 'fit_word_cbm', 'intervention_curve', 'vote_concepts', 'ConceptBottleneck', 'run_report',
-           'CentroidAffinityError', 'CentroidAffinityWarning', 'Dictionary', 'FormatError', 'InputError',
-           'InputTypeError', 'NotFoundError', 'ReportError', 'Rows']
+           'export_dictionary', 'fit_dictionary', 'fit_sae', 'fit_transcoder', 'pooled_codes', 'probe_accuracy',
+           'stability', 'top_examples', 'Evaluation', 'SparseAutoencoder', 'Stability', 'Transcoder', 'align',
+           'budget_coverage', 'calibrate', 'cone_fit', 'cone_project', 'containment', 'null_dictionary', 'Alignment',
+           'ConeFit', 'evaluate_cbm', 'fit_cbm', 'fit_word_cbm', 'intervention_curve', 'vote_concepts',
+           'ConceptBottleneck', 'run_report', 'CentroidAffinityError', 'CentroidAffinityWarning', 'Dictionary',
+           'FormatError', 'InputError', 'InputTypeError', 'NotFoundError', 'ReportError', 'Rows']
 
-# %% ../nbs/8_output/899_package.ipynb #793bb60b
+# %% ../nbs/8_output/899_package.ipynb #1173e014
 from . import experiments, pages, plots
 from .concepts.bottleneck import ConceptBottleneck
 from .concepts.fitting import fit_cbm
@@ -57,6 +57,7 @@ from .dictionaries.live import as_dictionary
 from .dictionaries.matched_atoms import Stability, stability
 from .dictionaries.pipelines import as_transformer
 from .dictionaries.probes import probe_accuracy
+from .dictionaries.transcoder import Transcoder, fit_transcoder
 from .features.extraction import extract
 from .features.paper_networks import mnist_network, polygon_network
 from .features.small_networks import digit_network
@@ -83,7 +84,7 @@ from .studies.prompts import prompt_attribution
 from .studies.splicing import Splice, spliced_accuracy
 from .studies.sweeping import sweep
 
-# %% ../nbs/8_output/899_package.ipynb #3dc40ee4
+# %% ../nbs/8_output/899_package.ipynb #373bef2d
 # fmt: off
 _all_ = [
     "experiments", "plots", "pages",
@@ -102,8 +103,8 @@ _all_ = [
     "Features",
     # dictionaries
     "as_dictionary", "as_transformer", "evaluate", "export_dictionary", "fit_dictionary", "fit_sae",
-    "pooled_codes", "probe_accuracy", "stability", "top_examples", "Evaluation",
-    "SparseAutoencoder", "Stability",
+    "fit_transcoder", "pooled_codes", "probe_accuracy", "stability", "top_examples", "Evaluation",
+    "SparseAutoencoder", "Stability", "Transcoder",
     # cones
     "align", "budget_coverage", "calibrate", "cone_fit", "cone_project", "containment",
     "null_dictionary", "Alignment", "ConeFit",

@@ -8,9 +8,10 @@ __all__ = ['Html', 'Report', 'audit_alignment', 'audit_calibration', 'audit_expl
            'bottlenecks_curves', 'bottlenecks_examples', 'bottlenecks_summary', 'bottlenecks_table', 'circuit_claims',
            'circuit_layers', 'circuit_neurons', 'circuit_scores', 'circuit_summary', 'claims', 'cones_claims',
            'cones_figures', 'cones_nulls', 'cones_summary', 'cones_table', 'dino_neighbours', 'dino_summary',
-           'dino_table', 'figure', 'heading', 'mnist_summary', 'mnist_table', 'mnist_walks', 'sweep_summary', 'table']
+           'dino_table', 'figure', 'heading', 'mnist_summary', 'mnist_table', 'mnist_walks', 'polygons_figure',
+           'polygons_summary', 'polygons_table', 'sweep_summary', 'table']
 
-# %% ../nbs/8_output/898_pages.ipynb #942c140c
+# %% ../nbs/8_output/898_pages.ipynb #a1293c25
 from centroid_affinity.output.audit_page import (
     audit_alignment,
     audit_calibration,
@@ -45,9 +46,11 @@ from .output.dino_page import dino_neighbours, dino_summary, dino_table
 from .output.explorer_page import audit_explorer
 from .output.html import Html, claims, figure, heading, table
 from .output.mnist_page import mnist_summary, mnist_table, mnist_walks
+from .output.polygon_figures_page import polygons_figure
+from .output.polygons_page import polygons_summary, polygons_table
 from .output.record import Report
 
-# %% ../nbs/8_output/898_pages.ipynb #b967be11
+# %% ../nbs/8_output/898_pages.ipynb #e3320632
 # fmt: off
 _all_ = [
     "Html", "Report", "audit_alignment", "audit_calibration", "audit_explorer", "audit_quality",
@@ -57,6 +60,7 @@ _all_ = [
     "circuit_neurons", "circuit_scores", "circuit_summary", "claims", "cones_claims",
     "cones_figures", "cones_nulls", "cones_summary", "cones_table", "dino_neighbours",
     "dino_summary", "dino_table", "figure", "heading", "mnist_summary", "mnist_table",
-    "mnist_walks", "sweep_summary", "table",
+    "mnist_walks", "polygons_figure", "polygons_summary", "polygons_table", "sweep_summary",
+    "table",
 ]
 # fmt: on

@@ -3,6 +3,7 @@
 import gzip
 import struct
 
+import pandas as pd
 import pytest
 import torch
 import torchvision
@@ -98,3 +99,39 @@ def test_a_failed_download_says_what_to_do(tmp_path, monkeypatch):
 def test_the_official_test_set(data_folder):
     images, labels = ca.mnist(data_folder / "mnist")["test"].tensors
     assert images.shape == (10_000, 1, 28, 28) and labels[:5].tolist() == [7, 2, 1, 0, 4]
+
+
+def test_walks_match_a_direct_computation():
+    data = ca.digits()
+    result = ca.experiments.mnist(data, pairs=2, seeds=1, stops=3, n=12, steps=30, seed=4)
+    soft = ca.soften(ca.mnist_network(data, steps=30, seed=4))
+    middle = result.examples["4 to 9"].mean(0)
+    cloud = ca.centroids(soft, ca.ball(middle, 0.4, 12, seed=4), "features").flatten(1)
+    row = result.paths.query("classes == '4 to 9' and pair == 0 and space == 'centroids'").iloc[1]
+    assert row.dimension == pytest.approx(float(ca.effective_dimension(cloud)), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"similar": (3, 6)}, "different pairs"),
+        ({"distinct": (3, 3)}, "different pairs"),
+        ({"distinct": (3, 11)}, "class 11"),
+        ({"pairs": 1}, "pairs"),
+        ({"pairs": 500}, "Lower pairs"),
+        ({"radius": 0}, "radius"),
+    ],
+)
+def test_bad_settings(options, message):
+    with pytest.raises(ca.InputError, match=message):
+        ca.experiments.mnist(ca.digits(), **options)
+
+
+def test_the_report_runs_on_a_folder(tmp_path):
+    write(tmp_path / "digits")
+    sizes = {"pairs": 2, "seeds": 2, "stops": 3, "n": 4, "steps": 3}
+    page = ca.run_report("mnist", tmp_path, {"data": tmp_path / "digits", **sizes}).read_text(
+        "utf-8"
+    )
+    assert "Between two digits of MNIST" in page and page.count("<img") == 1
+    assert len(pd.read_csv(tmp_path / "walks.csv")) == 2 * 2 * 2 * 2
