@@ -106,11 +106,12 @@ def sparse_linear(
     biases = per_atom(bias, pattern)
     return attached + (biases - biases.detach())
 
-# %% ../../nbs/4_dictionaries/401_sparse_step.ipynb #5f089642
+# %% ../../nbs/4_dictionaries/401_sparse_step.ipynb #87b1e5f0
 @torch.no_grad()
 def affine(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, without a graph."""
     if x.is_cpu and x.dtype == torch.float32 and len(x) and torch.backends.mkldnn.is_available():
+        bias = bias if bias is None else bias.contiguous()  # it ignores a bias's strides
         product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
         return product
     return F.linear(x, weight, bias)
