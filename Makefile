@@ -1,6 +1,7 @@
 PYTHON ?= python3
 OUT ?= out
 BIN := .venv/bin
+PEERS := .venv-peers/bin
 METADATA := settings.ini setup.py pyproject.toml
 
 .PHONY: report test lab export bench docs
@@ -22,8 +23,11 @@ export: .venv/.installed-dev  ## format the notebooks and write the package from
 	$(BIN)/nbdev-export
 	$(BIN)/nbdev-clean
 
-bench: .venv/.installed  ## time the fast paths beside their baselines
-	$(BIN)/centroid-affinity report benchmarks -o "$(OUT)/benchmarks"
+# DATA names a folder of images, and WORK some benchmarks: make bench DATA=imagenette WORK=families
+bench: .venv-peers/.installed  ## check round trips through the peers, and time ourselves beside them
+	$(PEERS)/pytest tests/peers
+	$(PEERS)/centroid-affinity report benchmarks -o "$(OUT)/benchmarks" \
+		$(if $(DATA),-p data "$(DATA)") $(if $(WORK),-p work "$(WORK)")
 
 docs:  ## build the site in _site; needs Quarto
 	quarto render
@@ -38,3 +42,9 @@ $(BIN)/python:
 .venv/.installed-%: $(METADATA) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -e ".[$*]"
 	touch $@ .venv/.installed
+
+# The peers hold back matplotlib and transformers, so they get an environment of their own.
+.venv-peers/.installed: $(METADATA)
+	$(PYTHON) -m venv .venv-peers
+	$(PEERS)/python -m pip install --quiet -e ".[peers]"
+	touch $@

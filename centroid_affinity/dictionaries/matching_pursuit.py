@@ -15,9 +15,9 @@ from .sparse_step import affine, largest
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_dictionaries/415_matching_pursuit.ipynb #f654573e
+# %% ../../nbs/4_dictionaries/415_matching_pursuit.ipynb #ad155f45
 def _best(scores: Tensor) -> tuple[Tensor, Tensor]:
-    value, atom = scores.max(1, keepdim=True) if scores.is_cuda else largest(scores, 1)
+    value, atom = largest(scores, 1)
     return value.relu(), atom[:, 0]
 
 

@@ -106,28 +106,31 @@ def sparse_linear(
     biases = per_atom(bias, pattern)
     return attached + (biases - biases.detach())
 
-# %% ../../nbs/4_dictionaries/401_sparse_step.ipynb #87b1e5f0
+# %% ../../nbs/4_dictionaries/401_sparse_step.ipynb #7ece206c
+def _onednn_takes(dtype: torch.dtype) -> bool:
+    is_native = dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+    return (dtype == torch.float32 or is_native) and torch.backends.mkldnn.is_available()
+
+
 @torch.no_grad()
 def affine(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, without a graph."""
-    if x.is_cpu and x.dtype == torch.float32 and len(x) and torch.backends.mkldnn.is_available():
+    if x.is_cpu and len(x) and _onednn_takes(x.dtype):
         bias = bias if bias is None else bias.contiguous()  # it ignores a bias's strides
         product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
         return product
     return F.linear(x, weight, bias)
 
-# %% ../../nbs/4_dictionaries/401_sparse_step.ipynb #3f27454e
+# %% ../../nbs/4_dictionaries/401_sparse_step.ipynb #be4788f9
 def largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Each row's `k` largest scores and their columns, in no particular order."""
     n, c = scores.shape
     size = next(size for size in range(math.isqrt(c // k), 0, -1) if c % size == 0)
-    if size < 3:
-        return scores.topk(k, sorted=False)
+    if size < 3 or (k == 1 and (c <= 64 or scores.is_cuda)):
+        return scores.max(1, keepdim=True) if k == 1 else scores.topk(k, sorted=False)
     groups = scores.view(n, size, c // size)
-    best = groups.amax(1).topk(k, sorted=False).indices
-    values, places = (
-        groups.gather(2, best[:, None].expand(n, size, k)).flatten(1).topk(k, sorted=False)
-    )
+    best = largest(groups.amax(1), k)[1]
+    values, places = largest(groups.gather(2, best[:, None].expand(n, size, k)).flatten(1), k)
     member = torch.arange(size, device=scores.device)[:, None] * (c // size)
     return values, (best[:, None] + member).flatten(1).gather(1, places)
 
