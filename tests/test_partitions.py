@@ -146,6 +146,7 @@ KINKS = {
     "leaky": F.leaky_relu,
     "steep leaky": lambda h: F.leaky_relu(h, 3.0),
     "prelu": lambda h: F.prelu(h, torch.linspace(-1, 2, 6).double()),
+    "rrelu": F.rrelu,
     "relu6": lambda h: F.relu6(8 * h),
     "hardtanh": F.hardtanh,
     "hardsigmoid": lambda h: F.hardsigmoid(4 * h),
@@ -294,10 +295,11 @@ def test_smooth_layers_are_refused_by_name_and_hardening_helps(smooth):
         (lambda x: x @ x.T, "'mm'"),
         (lambda x: F.layer_norm(x, [2]), "layer_norm"),
         (lambda x: F.instance_norm(x[None]), "batch_norm"),
-        (lambda x: x.long() + x, "not piecewise affine"),
+        (lambda x: x.long() + x, "not known to be piecewise affine"),
         (lambda x: x if x.sum() > 0 else -x, "branches"),
         (lambda x: x[x > 0].sum(), "branches"),
         (lambda x: x + 9 * torch.rand(2), "random"),
+        (lambda x: x + torch.tensor(x.tolist()), "cannot be recorded"),
         (lambda x: torch.ones(1, 2), "does not depend"),
         (lambda x: (x * torch.nan).relu(), "NaN"),
     ],
@@ -354,3 +356,14 @@ def test_the_model_and_the_caller_are_left_alone(dtype):
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     check(model.double().eval(), found)
+
+
+def test_a_torchvision_resnet():
+    from torchvision.models import resnet18
+
+    with seeded(0):
+        model, images = resnet18(num_classes=3).double().eval(), torch.randn(3, 3, 16, 16)
+    found = ca.partition(model, ((0, 0.05), (0, 0.05)), through=images)
+    points = random_points(found, 20)
+    assert len(found) > 5 and float(found.areas.sum()) == pytest.approx(0.05**2)
+    torch.testing.assert_close(found(points), outputs(model, found, points), rtol=0, atol=1e-11)

@@ -113,7 +113,7 @@ def _adaptive_max_pool(x: Tensor, output_size: Sequence[int]) -> tuple[Tensor, T
         windows.append((start + torch.arange(int((last - start).max()) + 1)).minimum(last))
     return _pooled(x, windows)
 
-# %% ../../nbs/1_geometry/132_kinks.ipynb #cb14b4f5
+# %% ../../nbs/1_geometry/132_kinks.ipynb #d04be7fd
 def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Any:
     if mean is None or (len(rest) == 3 and rest[0]):
         return NotImplemented
@@ -140,6 +140,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "relu": lambda h: _maximum(h, 0),
     "leaky_relu": _leaky,
     "_prelu_kernel": _leaky,
+    "rrelu_with_noise": lambda h, noise, low=1 / 8, high=1 / 3, *_: _leaky(h, (low + high) / 2),
     "abs": lambda h: _leaky(h, -1),
     "clamp": _clamp,
     "clamp_min": _clamp,

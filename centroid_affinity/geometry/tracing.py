@@ -24,7 +24,7 @@ from .kinks import REWRITES
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/1_geometry/133_tracing.ipynb #91b9e7cb
+# %% ../../nbs/1_geometry/133_tracing.ipynb #e8286484
 _AFFINE = """
     add sub rsub neg sum mean cumsum cat stack where masked_fill clone detach alias copy fill
     view _unsafe_view _reshape_alias expand permute transpose t squeeze unsqueeze flip roll repeat
@@ -45,11 +45,10 @@ _SHAPE_ONLY = {"empty_like", "zeros_like", "ones_like", "full_like"}
 _SHAPE_ONLY |= {"new_empty", "new_zeros", "new_ones", "new_full"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Value:
     """A tensor that depends on the model's input."""
 
-    number: int
     size: int
     is_sloped: bool
 
@@ -81,7 +80,7 @@ class Step:
     def inputs(self) -> list[Value]:
         return [a for a in tree_leaves((self.args, self.kwargs)) if isinstance(a, Value)]
 
-# %% ../../nbs/1_geometry/133_tracing.ipynb #3350446b
+# %% ../../nbs/1_geometry/133_tracing.ipynb #e98f62f0
 _BRANCHING = "_local_scalar_dense", "equal", "is_nonzero", "nonzero", "index", "index_put"
 
 
@@ -103,10 +102,10 @@ class _Place:
         if self.operation in _BRANCHING:
             cause, remedy = "branches on its input's values", "Write the branch with torch.where"
         else:
-            cause = f"applies {self.operation.strip('_')!r}, which is not piecewise affine here"
+            cause = f"applies {self.operation!r}, which is not known to be piecewise affine"
             remedy = "If it is a smooth activation, partition `ca.harden(model)`"
         return InputError(
-            f"{where} ({type(self.module).__name__}) {cause}, so it has no exact linear regions. "
+            f"{where} ({type(self.module).__name__}) {cause}, so it cannot be partitioned. "
             f"{remedy}; or name an earlier module as `until`, to stop there."
         )
 
@@ -121,7 +120,7 @@ def _slice_scatter(
 class _Recorder(TorchDispatchMode):
     def __init__(self, x: Tensor) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.seen = {id(x): (x, Value(0, x.numel(), True))}  # holding a tensor keeps its id unique
+        self.seen = {id(x): (x, Value(x.numel(), True))}  # holding a tensor keeps its id unique
         self.steps: list[Step] = []
         self.places: list[_Place] = []
         self.running: list[tuple[str, nn.Module]] = []
@@ -182,14 +181,11 @@ class _Recorder(TorchDispatchMode):
         kwargs = {
             key: value for key, value in kwargs.items() if func is Tensor.to or key != "dtype"
         }
-        results: list[Value] = []
-        for tensor in tensors:
-            number = len(self.steps) * 2**20 + len(results) + 1
-            results.append(Value(number, tensor.numel(), is_sloped and tensor.is_floating_point()))
-            self.seen[id(tensor)] = tensor, results[-1]
+        results = [Value(t.numel(), is_sloped and t.is_floating_point()) for t in tensors]
+        self.seen |= {id(t): (t, value) for t, value in zip(tensors, results, strict=True)}
         self.steps.append(Step(kind, func, args, kwargs, results, len(self.places) - 1))
 
-# %% ../../nbs/1_geometry/133_tracing.ipynb #f5340111
+# %% ../../nbs/1_geometry/133_tracing.ipynb #00729462
 @dataclass(frozen=True)
 class Program:
     """Steps from the value `source` to the value `output`. `live[i]` is needed after step `i`."""
@@ -227,12 +223,12 @@ def _program(recorder: _Recorder, source: Value, output: Value) -> Program:
 
 
 class _Reached(Exception):
-    """The pass has produced the output, which this carries."""
+    """The pass has produced the output, so the rest of the model need not run."""
 
 
 def traced(model: nn.Module, x: Tensor, until: Call) -> Program:
     """Record a borrowed model on a batch of one input, as far as the output of `until`."""
-    recorder, calls, found = _Recorder(x), Counter[str](), []
+    recorder, found = _Recorder(x), []
     source = recorder.stand_in(x)
 
     def enter(name: str, module: nn.Module, args: Any) -> None:
@@ -240,24 +236,29 @@ def traced(model: nn.Module, x: Tensor, until: Call) -> Program:
 
     def leave(module: nn.Module, args: Any, output: Any) -> None:
         if module is until.module:
-            if calls["until"] == (until.index or 0):
-                found.append(main_tensor(output, "the output").clone())
+            found.append(main_tensor(output, "the output").clone())
+            if len(found) > (until.index or 0):
                 raise _Reached
-            calls["until"] += 1
         recorder.running.pop()
 
     def run(given: Tensor) -> Tensor:
         with suppress(_Reached):
             model(given.clone())
-        return found[0]
+        return found[-1]
 
     recorder.running.append(("", model))
     with ExitStack() as stack:
         for name, module in model.named_modules():
             stack.enter_context(module.register_forward_pre_hook(partial(enter, name)))
             stack.enter_context(module.register_forward_hook(leave))
-        with recorder:  # `functionalize` turns in-place updates into ordinary operations
-            y = torch.func.functionalize(run)(x)
+        try:
+            with recorder:  # `functionalize` turns in-place updates into ordinary operations
+                y = torch.func.functionalize(run)(x)
+        except RuntimeError as error:
+            raise InputError(
+                f"The model's pass cannot be recorded: {error}. Use only PyTorch's own tensor "
+                "operations, or name an earlier module as `until`."
+            ) from error
     if id(y) not in recorder.seen:
         raise InputError("The output does not depend on the input through PyTorch's operations.")
     return _program(recorder, source, recorder.stand_in(y))

@@ -32,7 +32,7 @@ def _fill_by_centroid(ax: Axes, result: Partition) -> None:
     outlines = [polygon.numpy() for polygon in result.polygons]
     ax.add_collection(PolyCollection(outlines, facecolors=colours, lw=0, antialiased=False))
 
-# %% ../../nbs/8_output/815_partition_plots.ipynb #693bda40
+# %% ../../nbs/8_output/815_partition_plots.ipynb #dbb76ee6
 def partition(
     result: Partition,
     layers: str | Sequence[str] | None = None,
@@ -56,7 +56,7 @@ def partition(
     names = [layers] if isinstance(layers, str) else result.layers if layers is None else layers
     for name in names:
         check_choice("layer", name, result.layers)
-    ax, width = axes(ax, 4.8, 3.8), min(1.0, 25 / max(1, len(result)) ** 0.45)
+    ax, width = axes(ax, 4.8, 3.8), min(0.7, 25 / max(1, len(result)) ** 0.45)
     if centroids:
         _fill_by_centroid(ax, result)
     for name in names:
