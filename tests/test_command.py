@@ -1,0 +1,139 @@
+"""The command line and plain papermill, run as a user would run them."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from PIL import Image
+
+from centroid_affinity.output.cli import main
+from centroid_affinity.output.parameters import parameters_of, read_report, report_notebooks
+
+COMMAND = str(Path(sys.executable).with_name("centroid-affinity"))
+NETS = """
+import torch
+from torchvision.transforms.functional import to_tensor
+
+def build():
+    torch.manual_seed(0)
+    layers = torch.nn.Flatten(), torch.nn.Linear(48, 8), torch.nn.GELU(), torch.nn.Linear(8, 8)
+    return torch.nn.Sequential(*layers), to_tensor
+"""
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """A working folder with a model and some images, and awkward characters in its paths."""
+    home, draw = tmp_path / "été 2024", np.random.default_rng(0)
+    for name in ("chat", "chien"):
+        (folder := home / "mes photos" / name).mkdir(parents=True)
+        for number in range(40):
+            pixels = draw.integers(100, size=(4, 4, 3), dtype=np.uint8) + 30 * len(name)
+            Image.fromarray(pixels).save(folder / f"{number}.png")
+    (home / "nets.py").write_text(NETS)
+    monkeypatch.chdir(home)
+    return home
+
+
+def test_list_explains_every_parameter(capsys):
+    assert main(["list"]) == 0
+    listing = capsys.readouterr().out
+    for name in report_notebooks():
+        assert f"\n{name}: " in f"\n{listing}"
+        for parameter in parameters_of(read_report(name)).values():
+            assert parameter.help and parameter.help in listing, (name, parameter.name)
+
+
+def test_default_audit_is_one_file_that_needs_no_network(tmp_path, capsys):
+    assert main(["report", "audit", "-o", str(tmp_path), "-p", "steps", "50"]) == 0
+    assert str(tmp_path / "audit.html") in capsys.readouterr().out
+    page = (tmp_path / "audit.html").read_text("utf-8")
+    assert not re.search(r"""(src|href)=["'](?!data:|#)|url\(|@import""", page)
+    assert page.count("<h1>") == 1 and "model-labelled" in page
+    record = json.loads((tmp_path / "metrics.json").read_text())
+    assert record["parameters"]["steps"] == 50 and record["versions"]["torch"]
+    assert record["metrics"]["centroids"]["cbm_accuracy"] > 0.9
+    assert (tmp_path / "audit.ipynb").is_file() and (tmp_path / "centroids-sae").is_dir()
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_own_model_from_yaml_then_a_failure_and_an_interruption(home, capsys):
+    settings = (
+        "model: nets:build\ndata: mes photos\ncomponent: '1:3'\nspaces: [centroids]\nsteps: 20"
+    )
+    Path("réglages.yaml").write_text(settings, "utf-8")
+    command = [
+        "report",
+        "audit",
+        "-o",
+        "le rapport",
+        "-f",
+        "réglages.yaml",
+        "-p",
+        "expansion",
+        "0.25",
+    ]
+    assert main(command) == 0
+    before = files_in(home / "le rapport")
+    assert "Audit of nets:build on mes photos" in before[home / "le rapport/audit.html"].decode()
+
+    (broken := home / "mes photos/chat/cassé.JPG").write_bytes(b"not a photograph")
+    capsys.readouterr()
+    assert main(command) == 1
+    assert re.fullmatch(r"centroid-affinity: Cannot read .*cassé\.JPG.*\n", capsys.readouterr().err)
+    broken.unlink()
+
+    endless = [COMMAND, *command, "-p", "steps", "10000000"]
+    with subprocess.Popen(
+        endless, stderr=subprocess.PIPE, text=True, start_new_session=True
+    ) as run:
+        assert any("Training" in line for line in run.stderr)
+        kernels = psutil.Process(run.pid).children(recursive=True)
+        os.killpg(run.pid, signal.SIGINT)
+        said = run.stderr.read()
+    assert run.returncode == 130 and "Traceback" not in said and said.endswith("interrupted.\n")
+    assert kernels and not psutil.wait_procs(kernels, timeout=20)[1]
+    assert files_in(home / "le rapport") == before
+
+
+def test_plain_papermill(home):
+    given = {
+        "model": "nets.py:build",
+        "data": "mes photos",
+        "k": "2,3",
+        "steps": "20",
+        "out": "2024",
+    }
+    options = [part for pair in given.items() for part in ("-p", *pair)]
+    command = [sys.executable, "-m", "papermill", report_notebooks()["sweep"], "done.ipynb"]
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    subprocess.run(
+        [*command, *options, "-p", "expansion", "0.5"], check=True, env=os.environ | {"PATH": path}
+    )
+    cells = json.loads(Path("2024/metrics.json").read_text())["metrics"]
+    assert [(cell["k"], cell["error"]) for cell in cells] == [(2, None), (3, None)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["adit"], "Did you mean 'audit'"),
+        (["audit", "-p", "modle", "x"], "Did you mean 'model'"),
+        (["audit", "-p", "k", "2.5"], "must be int"),
+        (["audit", "-f", "absent.yaml"], "Cannot read the parameters"),
+    ],
+)
+def test_mistakes_get_one_line_and_write_nothing(tmp_path, capsys, arguments, message):
+    assert main(["report", *arguments, "-o", str(tmp_path / "out")]) == 1
+    said = capsys.readouterr().err
+    assert message in said and said.count("\n") == 1 and not (tmp_path / "out").exists()
