@@ -25,7 +25,7 @@ from ..core.rows import Rows
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/5_cones/505_code_metrics.ipynb #74cc38dd
+# %% ../../nbs/5_cones/505_code_metrics.ipynb #bda9ccb0
 def _on_above(source: Dictionary | Tensor) -> float:
     """The code above which a concept counts as present: a half, if codes are probabilities."""
     is_probability = isinstance(source, Tensor) or hasattr(source, "predict")
@@ -41,7 +41,7 @@ class Codes:
         self.source, self.rows, self.device = source, rows, device
         self.width = source.shape[1] if isinstance(source, Tensor) else len(source.atoms)
         everything = torch.arange(len(rows))
-        if len(rows) * self.width <= 2**26:
+        if len(rows) * self.width <= 2**24:
             self.source = self.at(everything)
         low = torch.full((self.width,), torch.inf, device=device)
         high, on = -low, 0
