@@ -17,7 +17,7 @@ from .errors import InputError, check_choice, check_count
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/0_core/002_devices.ipynb #a088c32b
+# %% ../../nbs/0_core/002_devices.ipynb #c1ba2b04
 Device: TypeAlias = str | torch.device | None
 
 
@@ -55,7 +55,8 @@ def pick_precision(precision: str, device: torch.device) -> str:
 
 def autocast(precision: str, device: torch.device) -> torch.autocast:
     """A context in which matrix products run at `precision`."""
-    return torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16")
+    # Inside another autocast, even a disabled one, cached casts would outlive a step's update.
+    return torch.autocast(device.type, torch.bfloat16, precision == "bfloat16", cache_enabled=False)
 
 # %% ../../nbs/0_core/002_devices.ipynb #99fece9a
 def generator(seed: int) -> torch.Generator:
