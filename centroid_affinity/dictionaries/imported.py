@@ -119,7 +119,7 @@ def imported(rule: str, weights: Mapping[str, Tensor], **options: Any) -> Import
         dictionary.load_state_dict({f"_{name}": value for name, value in weights.items()})
         return dictionary.to(weights["atoms"].device).eval()
 
-# %% ../../nbs/4_dictionaries/471_imported.ipynb #4dd43bd2
+# %% ../../nbs/4_dictionaries/471_imported.ipynb #c4658e74
 class Checkpoint:
     """Another library's settings and tensors, which are checked as they are taken."""
 
@@ -163,7 +163,8 @@ class Checkpoint:
         """Refuse any other setting, unless it is switched off."""
         for option, value in self.settings.items():
             if option not in options and value and value != "none":
-                raise self.refuse(option)
+                remedy = "Upgrade centroid_affinity, or remove it if it has no effect on the codes."
+                raise self.refuse(option, remedy)
 
     def take(self, name: str, *shape: int) -> Tensor:
         """A tensor of the given shape, in float32."""
