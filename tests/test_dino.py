@@ -19,7 +19,7 @@ import centroid_affinity as ca
 from centroid_affinity.core.devices import seeded
 from centroid_affinity.studies import dino_runs
 
-TINY = {"ks": [2], "seeds": 1, "expansion": 2, "class_expansion": 2, "steps": 10, "probe_tokens": 3}
+TINY = {"ks": [2], "seeds": 1, "expansion": 2, "steps": 10, "class_steps": 10, "probe_tokens": 3}
 CLASSES = ["n01440764", "n03888257"]
 
 

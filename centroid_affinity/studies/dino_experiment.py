@@ -148,7 +148,7 @@ class _Grid:
             )
             self.neighbours.append(found[["space", "seed", "query", "sample", "code_similarity"]])
 
-# %% ../../nbs/7_studies/733_dino.ipynb #847d026a
+# %% ../../nbs/7_studies/733_dino.ipynb #e925d459
 def dino(
     model: Any,
     data: Any,
@@ -158,6 +158,7 @@ def dino(
     expansion: float = 10,
     class_expansion: float = 4,
     steps: int | None = None,
+    class_steps: int | None = None,
     batch_size: int | None = None,
     probe_tokens: int | None = 16,
     images_per_class: int | None = None,
@@ -170,7 +171,7 @@ def dino(
 ) -> DinoResult:
     """Compare TopK autoencoders of a vision transformer's activations and of its centroids.
 
-    `expansion`, `steps` and `batch_size` are for those of all tokens, whose probes see
+    Settings that start with `class_` are for those of the class token. Probes on all tokens see
     `probe_tokens` of each image (`None`: all). `features` is a store that `extract` wrote with
     `tokens="all"`, to use in place of a new one. `cache` keeps the work, for a run to resume.
     """
@@ -182,7 +183,8 @@ def dino(
         raise InputError("ks is empty. Give at least one number of active atoms.")
     first, where = check_count("seed", seed, 0), pick_device(device)
     all_seeds = range(first, first + check_count("seeds", seeds))
-    optional = {"steps": steps, "batch_size": batch_size, "probe_tokens": probe_tokens}
+    optional = {"steps": steps, "class_steps": class_steps, "batch_size": batch_size}
+    optional["probe_tokens"] = probe_tokens
     for name, value in {**optional, "images_per_class": images_per_class}.items():
         if value is not None:
             check_count(name, value)
@@ -193,7 +195,10 @@ def dino(
             "steps": steps,
             "batch_size": batch_size,
         },
-        "cls": {"expansion": check_number("class_expansion", class_expansion)},
+        "cls": {
+            "expansion": check_number("class_expansion", class_expansion),
+            "steps": class_steps,
+        },
     }
     if features is not None and images_per_class is not None:
         raise InputError("images_per_class cannot thin stored features. Leave one of them out.")
