@@ -30,6 +30,8 @@ SAVED = {
     "empty columns": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
     "quoted": "\n".join('"' + line.replace(",", '","') + '"' for line in CLEAN.splitlines()),
     "row numbers": ",class,has wings,null,NA\n0,zebra,0,1,0.25\n1,007,1,0.9,0\n2,None,1,,1\n",
+    "fenced": f"```csv\n{CLEAN}```\n",
+    "names last": "has wings,null,NA,class\n0,1,0.25,zebra\n1,0.9,0,007\n1,,1,None\n",
     "words": "class,has wings,null,NA\nzebra,No,TRUE,1/4\n007,yes,90%,false\nNone,Y,n/a,1.0\n",
     "bare percentages": "class,has wings,null,NA\nzebra,0,100,25\n007,100,90,0\nNone,100,,100\n",
 }
@@ -61,6 +63,12 @@ def test_a_workbook_with_two_tables_is_refused(tmp_path):
             EXPECTED.to_excel(book, sheet_name=name)
     with pytest.raises(ca.InputError, match="sheets 'old', 'new'"):
         ca.read_concepts(tmp_path / "table.xlsx")
+
+
+def test_a_column_of_remarks_is_reported_and_ignored(tmp_path):
+    EXPECTED.assign(remarks=["checked", "", "ask"]).to_csv(tmp_path / "table.csv")
+    with pytest.warns(ca.CentroidAffinityWarning, match="'remarks' hold text"):
+        pd.testing.assert_frame_equal(ca.read_concepts(tmp_path / "table.csv"), EXPECTED)
 
 
 def test_a_repeated_row_is_reported_and_used_once(tmp_path):

@@ -22,7 +22,7 @@ WORDS = ["snow", "null", "a red ball", "nan", "grass"]
         "\ufeff" + "\r\n\r\n".join(WORDS) + "\r\n",
         "\r".join(f"  {word} " for word in WORDS),
         "\n".join(f"{n + 1}. {word}" for n, word in enumerate(WORDS)),
-        "\n".join(f"- {word}" for word in WORDS),
+        "\n".join(["```text", *(f"-\t{word}" for word in WORDS), "```"]),
     ],
 )
 def test_word_lists_as_people_save_them(tmp_path, text):
@@ -35,6 +35,8 @@ def test_word_lists_as_people_save_them(tmp_path, text):
     [
         (b"\n \n", "is empty"),
         (b"snow, grass, ice", "several entries"),
+        (b"class,snow\nwolf,1", "several entries"),
+        (b"Here they are:\n1. snow\n2. ice", "but for the line 'Here they are:'"),
         (b"snow\t12\nice\t7", "several entries"),
         ("snow".encode("utf-16"), "not UTF-8"),
     ],

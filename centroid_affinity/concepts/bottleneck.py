@@ -96,7 +96,7 @@ def entropy(probabilities: Tensor) -> Tensor:
     nats: Tensor = torch.special.entr(probabilities) + torch.special.entr(1 - probabilities)
     return nats / math.log(2)
 
-# %% ../../nbs/6_concepts/602_bottleneck.ipynb #2c67861c
+# %% ../../nbs/6_concepts/602_bottleneck.ipynb #ea03b7f9
 class ConceptBottleneck(Dictionary):
     """A dictionary of named concepts, with a classifier on its codes."""
 
@@ -162,7 +162,7 @@ class ConceptBottleneck(Dictionary):
         return self.predict_proba(x, concepts).argmax(1)
 
     def uncertainty(self, x: Matrix) -> Tensor:
-        """The entropy of each predicted concept in bits, `[n, m]`: 0 is sure, and 1 is a toss-up."""
+        """The entropy of each predicted concept in bits, `[n, m]`: 0 is sure, 1 is a toss-up."""
         check_probabilities(self)
         return entropy(self.encode(x))
 

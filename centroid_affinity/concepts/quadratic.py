@@ -56,7 +56,7 @@ class Quadratic(ConceptBottleneck):
         squares = [((scores - centre) @ matrix.T).square().sum(1) for centre, matrix in gaussians]
         return self._offsets - torch.stack(squares, dim=1) / 2
 
-# %% ../../nbs/6_concepts/612_quadratic.ipynb #538e2024
+# %% ../../nbs/6_concepts/612_quadratic.ipynb #eae4d3e9
 def _fit_gaussians(cbm: Quadratic, lesson: Lesson) -> None:
     (n_classes, size), labels = cbm._centres.shape, lesson.labels
     scores = torch.cat([_signed(cbm._encode(lesson.x(i))).cpu() for i in lesson.in_order()])
@@ -90,7 +90,10 @@ def fit_quadratic(lesson: Lesson, words: Words, n_components: int | None) -> Qua
         words = Words(words.names, F.normalize(word_layer(lesson, words).atoms, dim=1))
     components = _components(words.vectors, n_components)
     both_ways = torch.cat([components, -components])
-    cbm = lesson.start(Quadratic, words.nearest(both_ways)[0])
+    axes = [f"PC{n + 1}{sign}" for sign in "+-" for n in range(len(components))]
+    nearest = (both_ways @ words.centred().T).argmax(1).tolist()
+    names = [f"{axis} ({words.names[word]})" for axis, word in zip(axes, nearest, strict=True)]
+    cbm = lesson.start(Quadratic, names)
     set_directions(cbm, lesson, words.reading(both_ways))
     _fit_gaussians(cbm, lesson)
     cbm._usual.copy_(usual_codes(lesson, lambda index: cbm._encode(lesson.x(index)))[0])

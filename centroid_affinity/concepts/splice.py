@@ -55,14 +55,15 @@ class Splice(ConceptBottleneck):
     def _decode(self, codes: Tensor) -> Tensor:
         return self._mean + self._length * (codes @ self.atoms)  # a row's own length is lost
 
-# %% ../../nbs/6_concepts/611_splice.ipynb #091f8c23
+# %% ../../nbs/6_concepts/611_splice.ipynb #d6edfe1d
 def _adapt(cbm: Splice, lesson: Lesson, words: Words) -> None:
     atoms, n = words.centred(), sum(map(len, lesson.sample))
     if cbm._projection is not None and words.projection is not None:
         cbm._projection.copy_(words.projection)
         atoms = atoms @ torch.linalg.pinv(words.projection).T
     cbm._concepts.weight.copy_(atoms * cbm._scale)
-    cbm._centre.copy_(sum(cbm._target(lesson.x(index)).sum(0) for index in lesson.sample) / n)
+    totals = [cbm._target(lesson.x(index)).sum(0) for index in lesson.sample]
+    cbm._centre.copy_(torch.stack(totals).sum(0) / n)
     lengths = [cbm._project(lesson.x(index) - cbm._mean).norm(dim=1) for index in lesson.sample]
     cbm._length.copy_(torch.cat(lengths).mean())
 

@@ -28,7 +28,7 @@ from ..core.rows import Matrix, as_rows
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/6_concepts/604_stochastic.ipynb #1e131179
+# %% ../../nbs/6_concepts/604_stochastic.ipynb #b4f6fb90
 # The prior's spread for the variance layer. A logit's doubt shows only once its variance is in the
 # tens, so this is wider than the concept layer's.
 _VARIANCE_SPREAD = 10.0
@@ -56,7 +56,7 @@ class Stochastic(ConceptBottleneck):
         return _expected_logits(*self._gaussian(x))
 
     def distribution(self, x: Matrix) -> torch.distributions.Normal:
-        """The `[n, m]` Gaussian over the concepts' logits: see its `mean`, `stddev` and `sample`."""
+        """The `[n, m]` Gaussian over the concepts' logits, with a `mean` and a `stddev`."""
         rows = as_rows(x)
         with own_modes(grad=False):
             parts = [torch.stack(self._gaussian(batch)) for _, batch, _ in self._batches(rows)]

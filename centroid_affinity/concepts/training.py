@@ -25,7 +25,7 @@ from ..dictionaries.probes import as_labels
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/6_concepts/603_training.ipynb #e294afe9
+# %% ../../nbs/6_concepts/603_training.ipynb #5eb4858d
 CONCEPT_WEIGHT = 1.0  # 0.1 is about as accurate, but lets the classes take over rare concepts
 _CONCEPT_SPREAD = 3.0  # less loses rare concepts (F1), and more loses class accuracy
 _CLASS_SPREAD = 6.0  # for a class layer on standardised codes
@@ -72,13 +72,13 @@ class Lesson:
         return self.labels[index].to(self.device)
 
     def in_order(self) -> Sequence[Tensor]:
-        return torch.arange(len(self.rows)).split(2048)
+        return tuple(torch.arange(len(self.rows)).split(2048))
 
     @cached_property
     def sample(self) -> Sequence[Tensor]:
         """Batches that cover all the rows, or a random part of many."""
         order = torch.randperm(len(self.rows), generator=generator(self.seed))
-        return order[:_SAMPLE].sort().values.split(2048)
+        return tuple(order[:_SAMPLE].sort().values.split(2048))
 
     def start(self, family: type[_Model], names: Sequence[str], **settings: Any) -> _Model:
         """An untrained model that knows the data's units."""

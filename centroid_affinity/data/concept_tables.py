@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ['read_concepts']
 
-# %% ../../nbs/2_data/204_concept_tables.ipynb #5589cbde
+# %% ../../nbs/2_data/204_concept_tables.ipynb #8e42bd04
 def _text_grid(path: Path) -> pd.DataFrame:
     import pandas as pd
 
@@ -36,6 +36,8 @@ def _text_grid(path: Path) -> pd.DataFrame:
     if "\0" in text:
         raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8' or as xlsx.")
 
+    text = re.sub(r"(?m)^```.*", "", text)  # a fence, from a language model's answer
+
     def split(separator: str) -> list[list[str]]:
         return list(csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True))
 
@@ -43,7 +45,8 @@ def _text_grid(path: Path) -> pd.DataFrame:
         rows = max(map(split, "\t;,|"), key=lambda rows: sum(len(row) > 1 for row in rows))
     except csv.Error as error:
         raise InputError(f"Cannot read {path} as a table: {error}. Check its quotes.") from error
-    return pd.DataFrame(rows, dtype=object)
+    width = max(map(len, rows), default=0)
+    return pd.DataFrame([row + [""] * (width - len(row)) for row in rows], dtype=object)
 
 
 def _sheet_grid(path: Path) -> pd.DataFrame:
@@ -107,7 +110,7 @@ def _values(path: Path, body: pd.DataFrame, names: list[str]) -> Any:
         )
     return values
 
-# %% ../../nbs/2_data/204_concept_tables.ipynb #e1932ef8
+# %% ../../nbs/2_data/204_concept_tables.ipynb #4e26d8df
 def _header_row(path: Path, grid: pd.DataFrame) -> int:
     if min(grid.shape) < 2:
         raise InputError(
@@ -122,6 +125,33 @@ def _header_row(path: Path, grid: pd.DataFrame) -> int:
             f"{path}, row {grid.index[row]}: expected a header that names the concepts."
         )
     return row
+
+
+def _is_text(cells: pd.Series) -> bool:
+    """Whether most filled cells are no values. A few such cells are slips, which are refused."""
+    counts = cells[cells != ""].value_counts()
+    return bool(
+        sum(n for cell, n in counts.items() if _value(str(cell)) is None) > counts.sum() / 2
+    )
+
+
+def _keys_first(path: Path, grid: pd.DataFrame) -> pd.DataFrame:
+    """The column of names, and then the columns of values. The first row is the header."""
+    # pandas writes row numbers in a first, unnamed column unless it is told not to.
+    is_numbering = grid.iloc[:, 0].tolist() == ["", *map(str, range(len(grid) - 1))]
+    cells = dict(grid.iloc[1:].items())
+    first, *others = cells
+    text = [place for place in others if _is_text(cells[place])]
+    numbers = [_value(cell) for cell in cells[first].unique()]
+    if is_numbering and others and not all(map(_value, cells[others[0]])):
+        first = others.pop(0)
+    elif text and all(number and not number[0] > 1 for number in numbers):
+        first, others = text[0], [place for place in cells if place != text[0]]
+    remarks = [place for place in others if place in text and grid[place].iloc[0]]
+    if remarks and len(remarks) < len(others):
+        warn(f"{path}: the columns {some(grid[remarks].iloc[0])} hold text, and are ignored.")
+        others = [place for place in others if place not in remarks]
+    return grid[[first, *others]]
 
 
 def _check_names(path: Path, names: list[str], keys: pd.Series) -> None:
@@ -146,7 +176,7 @@ def _without_repeats(path: Path, table: pd.DataFrame) -> pd.DataFrame:
         warn(f"{path} repeats the rows for {some(repeated.unique())}. Each is used once.")
     return distinct
 
-# %% ../../nbs/2_data/204_concept_tables.ipynb #713ecdf8
+# %% ../../nbs/2_data/204_concept_tables.ipynb #18efd90a
 def read_concepts(path: PathLike) -> pd.DataFrame:
     """A concept table from a CSV, TSV or xlsx file, or from a CUB folder.
 
@@ -162,11 +192,7 @@ def read_concepts(path: PathLike) -> pd.DataFrame:
     grid = _grid(path)
     header = _header_row(path, grid)
     grid = grid.iloc[header:].loc[:, lambda rest: (rest != "").any(axis=0)]
-    # pandas writes row numbers in a first, unnamed column unless it is told not to.
-    if grid.iloc[:, 0].tolist() == ["", *map(str, range(len(grid) - 1))] and any(
-        _value(cell) is None for cell in grid.iloc[1:, 1]
-    ):
-        grid = grid.iloc[:, 1:]
+    grid = _keys_first(path, grid)
     (key_name, *names), keys = grid.iloc[0].tolist(), grid.iloc[1:, 0]
     _check_names(path, names, keys)
     index = pd.Index(keys.tolist(), name=key_name or None)

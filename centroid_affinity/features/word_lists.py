@@ -18,8 +18,8 @@ from ..core.files import PathLike
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/3_features/330_word_lists.ipynb #53861184
-_BULLET = re.compile(r"([-*•]|\d+[.)])\s+")
+# %% ../../nbs/3_features/330_word_lists.ipynb #aaf8ab16
+_BULLET = re.compile(r"^([-*•]|\d+[.)])\s+")
 
 
 def _lines(path: Path) -> list[str]:
@@ -36,15 +36,20 @@ def _lines(path: Path) -> list[str]:
         raise InputError(f"{path} is not UTF-8 text. Save it as plain text in UTF-8.")
     # Files that were joined end to end keep their byte-order marks.
     lines = [line.strip() for line in text.replace("\ufeff", "").splitlines() if line.strip()]
-    is_one_row = len(lines) == 1 and re.search("[,;]", lines[0])
-    if tabbed := [line for line in lines if is_one_row or "\t" in line]:
+    lines = [line for line in lines if not line.startswith("```")]
+    is_table = all(re.search("[,;]", line) for line in lines)
+    if tabbed := [line for line in lines if is_table or "\t" in _BULLET.sub("", line, count=1)]:
         raise InputError(
             f"{path} has several entries on the line {tabbed[0][:60]!r}. Put one word or phrase "
             "on each line, and nothing else."
         )
-    if all(_BULLET.match(line) for line in lines):
-        return [_BULLET.sub("", line, count=1) for line in lines]
-    return lines
+    plain = [line for line in lines if not _BULLET.match(line)]
+    if 0 < len(plain) < len(lines) / 2:
+        raise InputError(
+            f"{path} is a numbered or bulleted list, but for the line {plain[0][:60]!r}. "
+            "Remove that line, or mark it like the others."
+        )
+    return lines if plain else [_BULLET.sub("", line, count=1) for line in lines]
 
 
 def read_words(words: PathLike | Iterable[str]) -> list[str]:

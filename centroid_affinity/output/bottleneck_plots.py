@@ -34,7 +34,7 @@ def explanation(why: Explanation, row: int = 0, *, top: int = 8, ax: Axes | None
     ax.set(xlabel="contribution to the class's score", ylim=(len(lines) - 0.4, -0.6))
     return ax
 
-# %% ../../nbs/8_output/830_bottleneck_plots.ipynb #733ca834
+# %% ../../nbs/8_output/830_bottleneck_plots.ipynb #23b127f1
 def interventions(study: BottleneckStudy, order: str = "random", *, ax: Axes | None = None) -> Axes:
     """Each variant's accuracy as its concepts are corrected, at "random" or by "uncertainty"."""
     from matplotlib.ticker import PercentFormatter
@@ -43,8 +43,8 @@ def interventions(study: BottleneckStudy, order: str = "random", *, ax: Axes | N
     ax, curves = axes(ax), study.curves()
     for variant, curve in curves[curves.order == order].groupby("variant", sort=False):
         place = [*VARIANT_NAMES].index(variant)
-        look = {"color": f"C{place}", "ls": ("-", "--", "-", ":", "-", "--", "-")[place]}
-        ax.plot(curve.corrected / curve.of, curve.accuracy, label=VARIANT_NAMES[variant], **look)
+        look = f"C{place}{'--' if place % 2 else '-'}"  # curves that coincide both stay visible
+        ax.plot(curve.corrected / curve.of, curve.accuracy, look, label=VARIANT_NAMES[variant])
     ax.axhline(study.probe_accuracy, color=COLOURS["baseline"], lw=1, label="Linear probe")
     title = "At random" if order == "random" else "The most uncertain first"
     ax.set(title=title, xlabel="concepts corrected", ylabel="held-out accuracy")

@@ -25,7 +25,7 @@ from ..studies.bottlenecks_experiment import BottleneckStudy
 # %% auto #0
 __all__ = ['bottlenecks_summary', 'bottlenecks_table', 'bottlenecks_claims', 'bottlenecks_curves', 'bottlenecks_examples']
 
-# %% ../../nbs/8_output/831_bottlenecks_page.ipynb #23ff6c5f
+# %% ../../nbs/8_output/831_bottlenecks_page.ipynb #dec8943b
 _COLUMNS = {
     "variant": ("Variant", ""),
     "accuracy": ("Accuracy", ".1%"),
@@ -47,6 +47,9 @@ _EXAMPLES = """
 {% if not right %}<small><b class="no">wrong class</b></small>{% endif %}</td>{% endfor %}</tr>
 {% endfor %}
 </tbody></table></div>
+{% if has_words %}<p><small>CLIP-QDA's concepts are principal components, shown with their nearest
+word, which is only a hint. "#2" marks the second atom that took a word for its name.</small></p>
+{% endif %}
 """
 
 
@@ -58,11 +61,11 @@ def _example_rows(labels: torch.Tensor, seed: int) -> list[int]:
     rows: list[int] = chosen[labels[chosen].argsort(stable=True)].tolist()
     return rows
 
-# %% ../../nbs/8_output/831_bottlenecks_page.ipynb #179cb7d7
+# %% ../../nbs/8_output/831_bottlenecks_page.ipynb #7a875053
 def bottlenecks_summary(study: BottleneckStudy) -> Html:
     """What was compared, and the findings."""
     setting = study.setting
-    part = setting["component"] or "the model"
+    part = " in ".join(filter(None, [setting["component"], setting["model"]]))
     images = "{training_images:,} for training and {held_out_images:,} held out".format(**setting)
     facts = {
         "Features": f"the {setting['space']} of {part}",
@@ -71,7 +74,7 @@ def bottlenecks_summary(study: BottleneckStudy) -> Html:
     for key in ("concepts", "words"):
         if key in setting:
             facts[key.capitalize()] = f"{setting[key]:,}, from {setting[f'{key}_from']}"
-    title = "Concept bottlenecks on {model} and {data}".format(**setting)
+    title = "Concept bottlenecks on {data}".format(**setting)
     return heading(title, facts, bottleneck_findings(study), study.notes)
 
 
@@ -124,4 +127,5 @@ def bottlenecks_examples(study: BottleneckStudy, *, seed: int = 0) -> Html:
         return image, rows.classes[labels[row]], [(t.right[row], t.reasons[row]) for t in trials]
 
     lines = [*map(line, _example_rows(labels, seed))]
-    return render(_EXAMPLES, variants=[VARIANT_NAMES[name] for name in shown], lines=lines)
+    names = [VARIANT_NAMES[name] for name in shown]
+    return render(_EXAMPLES, variants=names, lines=lines, has_words="splice" in shown)

@@ -59,14 +59,14 @@ class BottleneckTrial:
         found["concept_brier"] = float(self.errors.nanmean())
         return found | {"all_corrected": float(self.after(1, "random").double().mean())}
 
-# %% ../../nbs/7_studies/740_bottleneck_trials.ipynb #0b02faad
+# %% ../../nbs/7_studies/740_bottleneck_trials.ipynb #86ec394c
 def _reasons(cbm: ConceptBottleneck, codes: Tensor, contributions: Tensor) -> list[list[str]]:
     is_on = codes > cbm._on_above
     # A probability counts by being high or low; a strength, only when it is there.
     telling = is_on == (codes > cbm._usual.cpu()) if cbm._on_above else is_on
     sizes, chosen = (contributions * telling).topk(min(3, len(cbm.names)))
     return [
-        [("" if on[c] else "not ") + cbm.names[c] for c in concepts[size > 0].tolist()]
+        [cbm.names[c] + ("" if on[c] else " (absent)") for c in concepts[size > 0].tolist()]
         for on, size, concepts in zip(is_on, sizes, chosen, strict=True)
     ]
 
