@@ -212,6 +212,7 @@ def test_splicing_checks_where_the_dictionary_belongs(two_blocks):
         (fits["centroids"], data, "fitted on centroids"),
         (plain, data, "Pass component"),
         (fits["activations"], IMAGES, "needs labels"),
+        (fits["activations"], ["a cat", "a dog"], "holds texts"),
     ]:
         with pytest.raises(ca.InputError, match=message):
             ca.spliced_accuracy(small_vit(), given, dictionary)

@@ -49,7 +49,7 @@ def read_checkpoint(folder: Path, library: str) -> Imported:
     with own_modes(grad=False):
         return read(Checkpoint(f"The checkpoint in {folder}", settings, tensors))
 
-# %% ../../nbs/4_dictionaries/475_checkpoints.ipynb #f405d6c2
+# %% ../../nbs/4_dictionaries/475_checkpoints.ipynb #b95695bd
 _RULES = {"topk": "topk", "archetypal": "topk", "mp": "pursuit"}
 _RULES |= dict.fromkeys(["vanilla", "batchtopk", "jumprelu"], "threshold")
 
@@ -60,7 +60,7 @@ def _from_autoencoder(sae: SparseAutoencoder) -> Imported:
     if isinstance(sae, LinearEncoder):
         weights |= {"encoder": sae._encoder, "bias": scale * (sae._bias + sae._encoder @ offset)}
     if rule == "threshold":
-        weights["threshold"] = scale * getattr(sae, "_threshold", torch.zeros_like(sae._bias))
+        weights["threshold"] = scale * getattr(sae, "_threshold", torch.zeros_like(sae.atoms[:, 0]))
     return imported(rule, weights, k=None if rule == "threshold" else sae.k)
 
 

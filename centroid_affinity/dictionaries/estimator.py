@@ -25,7 +25,7 @@ from .probes import as_csr
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_dictionaries/476_estimator.ipynb #033274a0
+# %% ../../nbs/4_dictionaries/476_estimator.ipynb #80ae1867
 class DictionaryTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
     """Rows to codes. After `fit`, `dictionary_` is the dictionary and `components_` its atoms."""
 
@@ -64,7 +64,7 @@ class DictionaryTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
         if isinstance(kind, Dictionary):
             kind.encode(rows[:1])  # rows of another width are refused now
             self.dictionary_ = copy.copy(kind)
-        elif kind in LEARNERS:
+        elif isinstance(kind, str) and kind in LEARNERS:
             if self.n_atoms is None:
                 raise InputError(f"kind={kind!r} needs n_atoms.")
             self.dictionary_ = fit_dictionary(rows, kind, n_atoms=self.n_atoms, seed=self.seed)

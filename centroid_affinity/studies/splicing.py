@@ -131,7 +131,7 @@ def _pick_readout(readout: str, output: Tensor, classes: int) -> str:
         )
     return readout if readout != "auto" else "logits" if has_logits else "probe"
 
-# %% ../../nbs/7_studies/730_splicing.ipynb #7b52deab
+# %% ../../nbs/7_studies/730_splicing.ipynb #96b9344a
 @dataclass(frozen=True)
 class Splice:
     """Held-out accuracy of the `original` model, `spliced`, and `zeroed` at the same place.
@@ -174,6 +174,8 @@ def spliced_accuracy(
     check_choice("readout", readout, ["auto", "logits", "probe"])
     refuse_transcoder(dictionary)
     backbone, images = open_backbone(model), open_data(data, seed)
+    if isinstance(images.load(0), str):
+        raise InputError("Splicing takes images or tensors, and data holds texts. Use evaluate.")
     net, test = on_device(backbone.model, pick_device(device)), _labelled(images, "held_out")
     with seeded(seed):
         prepare = preparer(backbone, transform, images.load(0))
