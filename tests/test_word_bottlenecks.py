@@ -170,6 +170,7 @@ def test_the_report_with_a_table_and_words(tiny_clip, photos, tmp_path):
     variants = json.loads((tmp_path / "out/metrics.json").read_text())["metrics"]["variants"]
     page = (tmp_path / "out/bottlenecks.html").read_text("utf-8")
     assert len(variants) == 10 and variants["independent"]["all_corrected"] == 1
+    assert page.count("data:image/jpeg") == 10
     assert "model-labelled by tiny-clip" in page and "&lt;b&gt;warm" in page
     assert ca.load(tmp_path / "out/cbm-splice").names == ["snow", "null", "a red ball"]
 

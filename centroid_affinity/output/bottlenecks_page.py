@@ -25,7 +25,7 @@ from ..studies.bottlenecks_experiment import BottleneckStudy
 # %% auto #0
 __all__ = ['bottlenecks_summary', 'bottlenecks_table', 'bottlenecks_claims', 'bottlenecks_curves', 'bottlenecks_examples']
 
-# %% ../../nbs/8_output/831_bottlenecks_page.ipynb #dec8943b
+# %% ../../nbs/8_output/831_bottlenecks_page.ipynb #5d6eb140
 _COLUMNS = {
     "variant": ("Variant", ""),
     "accuracy": ("Accuracy", ".1%"),
@@ -33,7 +33,7 @@ _COLUMNS = {
     "concept_auc": ("Concept AUC", ".3f"),
     "concept_f1": ("Concept F1", ".3f"),
     "concepts": ("Concepts", ",.0f"),
-    "active": ("On per image", ".1f"),
+    "active": ("Active per image", ".1f"),
 }
 _NOTE = "<p><small>{{ text }}</small></p>"
 _EXAMPLES = """

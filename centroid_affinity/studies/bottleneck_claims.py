@@ -15,7 +15,7 @@ from .findings import listed
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/7_studies/742_bottleneck_claims.ipynb #ca30a36c
+# %% ../../nbs/7_studies/742_bottleneck_claims.ipynb #e13c1d48
 VARIANT_NAMES = {
     "joint": "Joint",
     "sequential": "Sequential",
@@ -55,6 +55,7 @@ def bottleneck_claims(study: BottleneckStudy) -> Iterator[tuple[str, str, bool |
             values = [_MEASURES[measure](study._trials[name]) for name in (favoured, other)]
             (gap, margin), style = paired(*values), ".4f" if measure == _ERROR else ".1%"
             first, second = (format(value.double().nanmean(), style) for value in values)
+            margin = max(margin, 0.02 * float(values[1].nanmean()) if measure == _ERROR else 0.01)
             room = f"{margin:.4f}" if measure == _ERROR else f"{100 * margin:.1f} points"
             figures = f"{measure} is {first} against {second}; the margin is {room}."
             yield claim, figures, (gap > 0) != (measure == _ERROR) if abs(gap) > margin else None
