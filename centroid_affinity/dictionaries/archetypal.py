@@ -19,7 +19,20 @@ from .topk import TopK
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_dictionaries/416_archetypal.ipynb #7d9aea99
+# %% ../../nbs/4_dictionaries/416_archetypal.ipynb #534ca196
+class _Mix(torch.autograd.Function):
+    """`weights @ points` for fixed points, with the fast product in both passes."""
+
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, points: Tensor) -> Tensor:
+        ctx.points = points
+        return affine(weights, points.T)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return affine(grad, ctx.points), None
+
+
 class Archetypal(TopK):
     """TopK over atoms that stay within `delta` of the data's convex hull."""
 
@@ -38,7 +51,8 @@ class Archetypal(TopK):
 
     def _mixtures(self, dtype: torch.dtype) -> Tensor:
         """`WC + Λ`."""
-        return self._logits.softmax(1).to(dtype) @ self._points.to(dtype) + self._slack
+        mixed: Tensor = _Mix.apply(self._logits.softmax(1).to(dtype), self._points.to(dtype))
+        return mixed + self._slack
 
     def _atoms_to_train(self, dtype: torch.dtype) -> Tensor:
         atoms = F.normalize(self._mixtures(dtype), dim=1)

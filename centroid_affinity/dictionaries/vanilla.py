@@ -14,7 +14,7 @@ from .thresholds import Steered
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_dictionaries/413_vanilla.ipynb #3c312e05
+# %% ../../nbs/4_dictionaries/413_vanilla.ipynb #6e89aa18
 class Vanilla(Steered):
     """ReLU codes under an L1 penalty."""
 
@@ -41,4 +41,9 @@ class Vanilla(Steered):
             self._bias.copy_(bias)
 
     def _rates(self) -> dict[str, float]:
-        return {"_bias": 4.0}
+        # The bias does a threshold's work, and must keep up with a whole row of weights.
+        return {"_bias": 2 * self.settings["width"] ** 0.5, "_encoder": 2.0, "_decoder": 2.0}
+
+    def _start(self, seeds: Batch, trial: Batch) -> None:
+        """Keep the random atoms, from which this family ends with less error."""
+        self._finish(trial)
