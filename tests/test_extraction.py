@@ -253,6 +253,7 @@ def test_a_model_brings_its_tokenizer(bert_folder):
         ({"data": ["a", ""]}, "Sample 1 has no tokens"),
         ({"data": ["a", torch.ones(3)]}, "Sample 1 is not a text"),
         ({"data": ["a", None]}, "each sample"),
+        ({"data": ["a", "b", "é"]}, "ids end at 127"),
         ({"tokens": "flat"}, "padding"),
         ({"tokens": "cls"}, "no class token"),
         ({"component": "wte"}, "after the embedding"),

@@ -135,3 +135,20 @@ def test_the_an_neuron_of_gpt2_large(data_folder):
     assert plain.attrs["target"] == " an"
     directed = ca.prompt_attribution(model, PROMPT, " an", " a", layer=31, confirm=1)
     assert directed.neuron[0] == 892 and directed.logit_change[0] < 0
+
+
+def test_a_prompt_of_one_token():
+    model, ids = small("llama"), torch.tensor([[ord("a")]])
+    best = ca.prompt_attribution(model, "a", 1, 2, layer=0, confirm=1, tokenizer=as_bytes).iloc[0]
+    before = model(ids).logits[0, 0]
+    model.model.layers[0].mlp.down_proj.weight.data[:, int(best.neuron)] = 0
+    change = (model(ids).logits[0, 0] - before).detach()
+    assert best.logit_change == pytest.approx(float(change[1] - change[2]), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "message"), [("mixtral", "mixture of experts"), ("bloom", "more than one input")]
+)
+def test_other_architectures_are_refused(family, message):
+    with pytest.raises(ca.InputError, match=message):
+        ca.prompt_attribution(small(family), "a b", tokenizer=as_bytes)

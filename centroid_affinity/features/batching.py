@@ -79,7 +79,7 @@ def _padded(texts: list[Tensor]) -> dict[str, Tensor]:
     mask = torch.arange(ids.shape[1]) < lengths[:, None]
     return {"input_ids": ids, "attention_mask": mask.long()}
 
-# %% ../../nbs/3_features/307_batching.ipynb #738b6d30
+# %% ../../nbs/3_features/307_batching.ipynb #6551d212
 @dataclass(frozen=True)
 class Inputs:
     """Data, and the way to make the model's input from it. `texts` holds token ids, if any."""
@@ -132,5 +132,11 @@ def inputs_for(
         )
     tokenizer = own_tokenizer(model, "transform") if transform is None else transform
     texts = _tokenised(data, tokenizer, longest_text(model, tokenizer))
+    known = getattr(getattr(model, "config", None), "vocab_size", None)
+    if known and (largest := max(int(ids.max()) for ids in texts)) >= known:
+        raise InputError(
+            f"The texts have the token id {largest}, and the model's ids end at {known - 1}. "
+            "Use the model's own tokenizer."
+        )
     has_class_token = int(texts[0][0]) == getattr(tokenizer, "cls_token_id", None)
     return Inputs(data, tokenizer, seed, texts, has_class_token)

@@ -17,7 +17,7 @@ from ..studies.circuit_experiment import Circuit
 # %% auto #0
 __all__ = ['circuit_summary', 'circuit_claims', 'circuit_scores', 'circuit_neurons', 'circuit_layers']
 
-# %% ../../nbs/8_output/811_circuit_page.ipynb #e7b777de
+# %% ../../nbs/8_output/811_circuit_page.ipynb #5b60cd94
 _TITLES = {"plain": "The paper's score", "directed": "The directed score"}
 
 
@@ -62,7 +62,7 @@ def _findings(result: Circuit) -> list[tuple[str, str]]:
             f"{_TITLES[best]} picks the neurons that matter most."
             if effects[best] > effects["control"]
             else "Neither score picks neurons that matter more than random ones.",
-            f"Ablating one of the top {setting['confirm']} moves the logit on average by "
+            f"Ablating one of the top {setting['confirm']} moves the logit by a median of "
             f"{sizes['directed']} for the directed score and {sizes['plain']} for the paper's. A "
             f"random neuron moves it by {sizes['control']}.",
         ),

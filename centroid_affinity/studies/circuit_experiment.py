@@ -26,7 +26,7 @@ __all__ = ['Circuit', 'circuit']
 _PROMPT = "I climbed up the pear tree and picked a pear. I climbed up the apple tree and picked"
 _MODEL, _LAYER, _NEURON = "gpt2-large", 31, 892
 
-# %% ../../nbs/7_studies/711_circuit_experiment.ipynb #2390d5b2
+# %% ../../nbs/7_studies/711_circuit_experiment.ipynb #ebcfee40
 @dataclass(frozen=True, eq=False)
 class Circuit:
     """One layer's `neurons` under both scores, and the directed score's best in all `layers`.
@@ -50,11 +50,11 @@ class Circuit:
         return self.neurons.set_index("neuron").loc[self.setting["neuron"]]
 
     def effects(self) -> dict[str, float]:
-        """The mean size of the change in the logit, for each group of ablated neurons."""
+        """The median size of the change in the logit, for each group of ablated neurons."""
         neurons, top = self.neurons, self.setting["confirm"]
         groups = {name: neurons.nsmallest(top, f"{name}_rank") for name in ("plain", "directed")}
         groups["control"] = neurons[neurons.control]
-        return {name: float(group.logit_change.abs().mean()) for name, group in groups.items()}
+        return {name: float(group.logit_change.abs().median()) for name, group in groups.items()}
 
     def to_dict(self) -> dict[str, Any]:
         """The results that `metrics.json` keeps."""
@@ -62,7 +62,7 @@ class Circuit:
             "setting": self.setting,
             "predictions": self.predictions,
             "followed": self.followed.to_dict(),
-            "mean_effect": self.effects(),
+            "median_effect": self.effects(),
             "ablated": self.neurons.dropna(subset="logit_change"),
             "layers": self.layers,
         }
@@ -96,7 +96,7 @@ def _with_ablations(run: Prompted, neurons: pd.DataFrame, setting: dict[str, Any
     neurons.loc[chosen, "logit_change"] = changes.numpy()
     return neurons
 
-# %% ../../nbs/7_studies/711_circuit_experiment.ipynb #c4f0d6b3
+# %% ../../nbs/7_studies/711_circuit_experiment.ipynb #5ecda92c
 def circuit(
     model: nn.Module | PathLike = "openai-community/gpt2-large",
     prompt: str | None = None,
@@ -137,7 +137,7 @@ def circuit(
     every = tqdm(run.blocks, desc="Layers", leave=False, delay=2)
     directed = ranked(run, {k: run.scores(k, True, radius, n, seed) for k in every}, 0)
     layers = directed.drop_duplicates("layer").sort_values("layer").reset_index(drop=True)
-    pairs = zip(layers.layer, layers.neuron, strict=True)
+    pairs = tqdm(layers[["layer", "neuron"]].to_numpy(), desc="Ablating", leave=False, delay=2)
     layers["logit_change"] = [float(run.ablate(k, [best])) for k, best in pairs]
     layer = int(layers.layer[layers.logit_change.idxmin()]) if layer is None else layer
 

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ['prompt_attribution']
 
-# %% ../../nbs/7_studies/710_prompts.ipynb #3a384e70
+# %% ../../nbs/7_studies/710_prompts.ipynb #40fa3208
 def _language_model(model: Any) -> Any:
     if not isinstance(model, nn.Module):
         with loading(model, "'openai-community/gpt2'"):
@@ -64,6 +64,11 @@ def _blocks(model: nn.Module) -> dict[int, str]:
             f"{type(model).__name__} has no layers with a module named mlp or feed_forward. "
             "Name its block yourself, to neuron_attribution."
         )
+    if any("expert" in name for name, _ in model.named_modules()):
+        raise InputError(
+            f"{type(model).__name__} is a mixture of experts, whose layers have no one set of "
+            "neurons. Choose a dense model."
+        )
     return blocks
 
 
@@ -75,7 +80,7 @@ def _through_final_norm(model: nn.Module, readout: Tensor) -> Tensor:
     v = centroids(norms[-1], origin, direction=readout)[0] if norms else readout
     return torch.nn.functional.normalize(v, dim=0)
 
-# %% ../../nbs/7_studies/710_prompts.ipynb #c957a585
+# %% ../../nbs/7_studies/710_prompts.ipynb #739fcadd
 class Prompted:
     """A language model that has read a prompt. Without a target, we follow its own prediction."""
 
@@ -105,6 +110,11 @@ class Prompted:
         taps = {layer: Tap(find_site(self.model, name)) for layer, name in self.blocks.items()}
         with borrowed(self.model):
             output = observe(self.model, self._copies(1), list(taps.values()), stop_early=False)
+        if not all(tap.sole_input for tap in taps.values()):
+            raise InputError(
+                f"The MLP blocks of {self.name} take more than one input, and cannot run alone. "
+                "Give the model and a block's name to neuron_attribution."
+            )
         self.inputs = {layer: tap.inputs.flatten(0, -2)[-1] for layer, tap in taps.items()}
         self.logits: Tensor = output.logits[0, -1].double()
         self.target = int(self.logits.argmax()) if asked is None else asked
@@ -153,7 +163,10 @@ class Prompted:
 
     def ablate(self, layer: int, neurons: Sequence[int]) -> Tensor:
         """The change in the logit when each neuron in turn is set to zero at the last token."""
+        from tqdm import tqdm
+
         block = self.model.get_submodule(self.blocks[layer])
+        groups = torch.tensor(neurons).split(max(1, 512 // len(self.ids)))
         down, changes = list(filter(is_linear, block.modules()))[-1], []
 
         def silence(module: nn.Module, args: tuple[Tensor]) -> Tensor:
@@ -163,7 +176,7 @@ class Prompted:
             return hidden
 
         with borrowed(self.model), down.register_forward_pre_hook(silence):
-            for group in torch.tensor(neurons).split(max(1, 1024 // len(self.ids))):
+            for group in tqdm(groups, desc="Ablating", leave=False, delay=2):
                 # The first copy is left whole, so that the rounding of a batch cancels.
                 logits = call_model(self.model, self._copies(len(group) + 1)).logits[:, -1]
                 values = self.contrast(logits.double().T)
