@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ['Features']
 
-# %% ../../nbs/3_features/305_store.ipynb #39db89de
+# %% ../../nbs/3_features/305_store.ipynb #75f7d67b
 class _Shards:
     def __init__(self, parts: list[Tensor], keep_alive: object) -> None:
         if sum(part.nbytes for part in parts) <= 16 << 20:  # a small table is quicker in one piece
@@ -35,13 +35,12 @@ class _Shards:
         if len(self.parts) == 1:
             return self.parts[0].index_select(0, index)
         ordered, places = index.sort()
-        cuts = torch.searchsorted(ordered, self.starts).tolist()
+        shard = torch.searchsorted(self.starts, ordered, right=True) - 1
+        visited, counts = (t.tolist() for t in shard.unique_consecutive(return_counts=True))
+        within = (ordered - self.starts[shard]).split(counts)
         rows = self.parts[0].new_empty(len(index), self.parts[0].shape[1])
-        for part, start, low, high in zip(self.parts, self.starts, cuts, cuts[1:], strict=False):
-            if low < high:
-                rows.index_copy_(
-                    0, places[low:high], part.index_select(0, ordered[low:high] - start)
-                )
+        for number, lines, to in zip(visited, within, places.split(counts), strict=True):
+            rows.index_copy_(0, to, self.parts[number].index_select(0, lines))
         return rows
 
 # %% ../../nbs/3_features/305_store.ipynb #5e876550

@@ -87,7 +87,7 @@ def _plan(folder: Path, work: Work) -> tuple[str, int]:
         if _places(work.identity, old) == list(range(len(old["tables"]))):
             return f"shard-{int(old['run'], 16):08x}", max(1, int(old["per_shard"]))
     that_fit = int((128 << 20) / (work.bytes_per_sample * work.batch_size))
-    wanted = max(8, math.ceil(len(work.samples) / work.batch_size / 64))
+    wanted = max(8, math.ceil(len(work.samples) / work.batch_size / 100))
     per_shard = work.batch_size * max(1, min(wanted, that_fit))
     run = fingerprint(work.identity, per_shard)[:8]
     write_json(path, {"run": run, "per_shard": per_shard, **work.identity})
