@@ -21,7 +21,9 @@ def code_of(path):
 
 
 @pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
-def test_notebook(path, tmp_path, monkeypatch):
+def test_notebook(path, tmp_path, monkeypatch, request):
+    if path.stem == "2_neurons_behind_a_token":  # the one lesson that needs pretrained weights
+        request.getfixturevalue("data_folder")
     notebook = types.ModuleType("notebook")
     monkeypatch.setitem(sys.modules, "notebook", notebook)
     monkeypatch.chdir(tmp_path)

@@ -1,0 +1,85 @@
+"""The order of imports, what importing costs, and the links and examples in the docs."""
+
+import ast
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+MAY_IMPORT = {
+    "core": set(),
+    "geometry": {"core"},
+    "data": {"core"},
+    "features": {"core", "geometry", "data"},
+    "dictionaries": {"core"},
+    "cones": {"core", "dictionaries"},
+    "concepts": {"core", "dictionaries", "cones"},
+}
+
+
+def cells(path, kind):
+    found = json.loads(path.read_bytes())["cells"]
+    return ["".join(cell["source"]) for cell in found if cell["cell_type"] == kind]
+
+
+def our_imports(code):
+    nodes = [node for node in ast.walk(ast.parse(code)) if isinstance(node, ast.ImportFrom)]
+    return [
+        node.module.partition(".")[2]
+        for node in nodes
+        if node.module.startswith("centroid_affinity.")
+    ]
+
+
+def test_exported_code_imports_only_from_earlier_notebooks():
+    earlier = set()
+    for path in sorted(ROOT.glob("nbs/[0-8]_*/*.ipynb")):
+        code = cells(path, "code")
+        (module,) = re.findall(r"#\| default_exp: (\S+)", "\n".join(code)) or ["none"]
+        chapter = path.parent.name.partition("_")[2]
+        for used in our_imports("\n".join(cell for cell in code if cell.startswith("#| export"))):
+            assert used in earlier, f"{path.name} imports {used}"
+            if chapter in MAY_IMPORT:
+                assert used.split(".")[0] in {chapter, *MAY_IMPORT[chapter]}, (path.name, used)
+        earlier.add(module)
+    assert len(earlier) > 50
+
+
+def test_reports_and_tutorials_use_only_the_public_api():
+    for path in [*ROOT.glob("nbs/9_reports/*.ipynb"), *ROOT.glob("nbs/tutorials/*.ipynb")]:
+        code = "\n".join(cells(path, "code"))
+        assert not our_imports(code) and not re.search(r"\w\._[a-z]", code), path.name
+
+
+def test_importing_loads_nothing_heavy_beyond_torch():
+    script = (
+        "import sys, torch, numpy; before = set(sys.modules); import centroid_affinity; "
+        "print(*{m.partition('.')[0] for m in set(sys.modules) - before} - sys.stdlib_module_names)"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert set(loaded) - {"numpy", "__mp_main__"} == {"centroid_affinity"}
+
+
+def test_every_link_leads_somewhere():
+    pages = {
+        path: path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    }
+    pages |= {path: "\n".join(cells(path, "markdown")) for path in ROOT.glob("nbs/**/[!.]*.ipynb")}
+    links = [
+        (path, target)
+        for path, text in pages.items()
+        for target in re.findall(r"\]\((?!https?:)([\w./-]+\.\w+)[#)]", text)
+    ]
+    assert len(links) > 50
+    assert [
+        (path.name, target) for path, target in links if not (path.parent / target).exists()
+    ] == []
+
+
+def test_the_readmes_example_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
+    exec(example, {})
+    assert "r2_held_out" in capsys.readouterr().out
