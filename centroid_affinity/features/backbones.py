@@ -34,7 +34,7 @@ from ..core.files import fingerprint
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/3_features/302_backbones.ipynb #71f55172
+# %% ../../nbs/3_features/302_backbones.ipynb #fffd2ee0
 Transform = Callable[[Any], Any]
 
 
@@ -45,6 +45,7 @@ class Backbone:
     model: nn.Module
     name: str
     preprocessing: Callable[[], Transform | None]
+    transform: Transform | None = None  # from a user's function, and treated as if they passed it
 
 
 def library_of(model: nn.Module) -> str | None:
@@ -71,7 +72,7 @@ def _own_preprocessing(model: Any) -> Transform | None:
         return transform
     return None
 
-# %% ../../nbs/3_features/302_backbones.ipynb #520d3f69
+# %% ../../nbs/3_features/302_backbones.ipynb #97355d4e
 def from_transformers(name: str, auto_class: str) -> Any:
     """A Hugging Face model in float32, if the checkpoint has all its weights."""
     import transformers
@@ -140,7 +141,7 @@ def _from_function(name: str) -> Backbone:
     model, transform = built if isinstance(built, tuple) and len(built) == 2 else (built, None)
     if not isinstance(model, nn.Module):
         raise InputError("It must return a torch.nn.Module, or one and its transform")
-    return Backbone(model, name, lambda: transform or _own_preprocessing(model))
+    return Backbone(model, name, lambda: transform or _own_preprocessing(model), transform)
 
 
 def _by_name(name: str) -> Backbone:

@@ -22,7 +22,7 @@ _ROWS_ARE = {
     "flat": "one per image",
 }
 
-# %% ../../nbs/8_output/804_audit_page.ipynb #b46b0397
+# %% ../../nbs/8_output/804_audit_page.ipynb #46cd090d
 def audit_summary(result: Audit) -> Html:
     """What was audited, and the findings."""
     setting, kind = result.setting, next(iter(result.spaces.values())).sae.kind
@@ -40,6 +40,11 @@ def audit_summary(result: Audit) -> Html:
         "Concepts": "{concepts:,}, from {concepts_from}".format(**setting),
         "Sparse autoencoder": f"{FAMILY_NAMES[kind]}; {size}",
     }
+    if "sharpness" in setting:
+        softening = (
+            "with ReLUs softened at sharpness {sharpness:g}, moving the output by {drift:.1%}"
+        )
+        facts["Centroids"] = softening.format(**setting)
     title = "Audit of {model} on {data}".format(**setting)
     return heading(title, facts, result.summary(), result.notes)
 

@@ -24,7 +24,7 @@ from .subject import check_sizes, concepts_for, noting
 # %% auto #0
 __all__ = ['audit']
 
-# %% ../../nbs/7_studies/706_audit.ipynb #3f7dace0
+# %% ../../nbs/7_studies/706_audit.ipynb #c0f32fc8
 def audit(
     model: nn.Module | PathLike,
     data: Any,
@@ -35,6 +35,7 @@ def audit(
     tokens: str | None = None,
     tokens_per_sample: int | None = None,
     direction: Any = None,
+    sharpness: float | str | None = "auto",
     transform: Callable[[Any], Any] | None = None,
     kind: str = "topk",
     expansion: float = 2,
@@ -57,7 +58,7 @@ def audit(
     check_choice("kind", kind, FAMILIES)
     check_number("l1", l1, zero=True)
     choice, notes = TokenChoice(tokens, tokens_per_sample, seed), list[str]()
-    request = Request(component, spaces, choice, direction, transform, precision)
+    request = Request(component, spaces, choice, direction, transform, precision, sharpness)
     with noting(notes):
         job = Extraction(model, data, request, device)
         check_sizes(job, expansion, k, steps)
@@ -72,4 +73,6 @@ def audit(
         }
     described = features[features.spaces[0]].source
     setting |= {"component": described["component"], "tokens": described["tokens"]}
+    if "centroids" in features and "sharpness" in (source := features["centroids"].source):
+        setting |= {"sharpness": source["sharpness"], "drift": source["drift"]}
     return Audit(found, features, setting, notes, job, targets)
