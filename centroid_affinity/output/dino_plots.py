@@ -28,7 +28,7 @@ _SCORES = {
     "pattern_correlation": "rank correlation of the two similarities",
 }
 
-# %% ../../nbs/8_output/825_dino_plots.ipynb #683edc08
+# %% ../../nbs/8_output/825_dino_plots.ipynb #d4cd9a52
 def dino_scores(
     result: DinoResult,
     score: str = "probe_accuracy",
@@ -54,7 +54,7 @@ def dino_scores(
     ax.set(xscale="log", xlabel="k", ylabel=_SCORES[score], title=TOKENS[tokens].capitalize())
     ax.set_xticks(frame.k.unique(), frame.k.unique())
     ax.minorticks_off()
-    ax.legend(frameon=False, fontsize=9)
+    ax.legend(frameon=False, fontsize=9, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.18))
     return ax
 
 
