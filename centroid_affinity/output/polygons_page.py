@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ['polygons_summary', 'polygons_table']
 
-# %% ../../nbs/8_output/817_polygons_page.ipynb #45330b6c
+# %% ../../nbs/8_output/817_polygons_page.ipynb #42bed5b0
 @dataclass(frozen=True)
 class _Claim:
     """`measured` is filled with the mean scores, and `rule` is evaluated on each network's."""
@@ -85,7 +85,8 @@ _CLAIMS = [
     _Claim(
         "The transcoder's edges differ",
         "A transcoder does not share the network's geometry (Figure 3).",
-        "It explains {transcoder_variance:.1%} of the output, with {crowding_transcoder:.0%} of "
+        "It explains {transcoder_variance:.1%} of the output's variance, and keeps "
+        "{transcoder_inside:.0%} of the inside points inside. It has {crowding_transcoder:.0%} of "
         "its edges near the outline, against the network's {crowding_network:.0%}. Rule: it "
         "explains 90%, with a lower share.",
         "transcoder_variance >= 0.9 and crowding_transcoder < crowding_network",

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ['PolygonsResult', 'polygons']
 
-# %% ../../nbs/7_studies/716_polygons.ipynb #325ce543
+# %% ../../nbs/7_studies/716_polygons.ipynb #5c92e870
 def _is_outside(model: nn.Module, points: Tensor) -> Tensor:
     return capture(model, points).outputs[:, 0] > 0
 
@@ -56,6 +56,7 @@ def _geometry(run: PolygonRun) -> dict[str, float]:
         "crowding_untrained": crowding(run.untrained_regions, shape, last),
         "crowding_network": crowding(run.regions, shape),
         "crowding_transcoder": crowding(run.transcoder_regions, shape),
+        "transcoder_inside": float((run.transcoder(run.points)[outputs <= 0] <= 0).double().mean()),
         "transcoder_variance": run.transcoder.explained_variance(run.points, outputs),
     }
 
