@@ -35,7 +35,7 @@ def test_a_transcoder_on_the_gpu(kind):
 def test_the_experiments_agree_with_the_cpu():
     sizes = {"width": 8, "steps": 100, "resolution": 8, "n": 8, "dictionary_steps": 10}
     cpu, cuda = (
-        ca.experiments.polygons("star", "relu", device=device, **sizes).to_frame().iloc[0]
+        ca.experiments.polygons("star", "relu", seeds=1, device=device, **sizes).to_frame().iloc[0]
         for device in ("cpu", "cuda")
     )
     assert cuda.regions == cpu.regions

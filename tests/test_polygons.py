@@ -54,7 +54,7 @@ def test_bad_settings(options, message):
 def test_the_report_runs(tmp_path):
     sizes = {"width": 8, "depth": 2, "steps": 60, "resolution": 8, "n": 4, "dictionary_steps": 10}
     page = ca.run_report(
-        "polygons", tmp_path, {"shapes": "bow_tie", "points": 100, **sizes}
+        "polygons", tmp_path, {"shapes": "bow_tie", "points": 100, "seeds": 1, **sizes}
     ).read_text("utf-8")
     assert page.count("<img") == 7 and "Bow tie with GELU" in page and "Raise steps" in page
     scores = json.loads((tmp_path / "metrics.json").read_text())["metrics"]["scores"]

@@ -96,9 +96,17 @@ class Transcoder(LinearEncoder):
             error += float((self.decode(codes) - wanted).double().square().sum())
         return 1 - error / spread
 
-# %% ../../nbs/4_dictionaries/440_transcoder.ipynb #55b9546f
+# %% ../../nbs/4_dictionaries/440_transcoder.ipynb #b00698cb
 class _Vanilla(Transcoder, Vanilla):
     _format_name = "transcoder/vanilla"
+
+    def _revive(self, dead: Tensor, z: Tensor, error: Tensor, codes: Tensor) -> None:
+        # With few outputs, revived atoms are alike and overshoot. Least squares says by how much.
+        super()._revive(dead, z, error, codes)
+        added = F.linear(z, self._encoder[dead], self._bias[dead]).relu() @ self.atoms[dead]
+        fit = (added * error).sum() / added.square().sum().clamp(min=1e-12)
+        for weights in (self._encoder, self._bias):
+            weights[dead] *= fit.clamp(1 / len(dead), 1)
 
 
 class _TopK(Transcoder, TopK):

@@ -24,15 +24,15 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ['polygons_figure']
 
-# %% ../../nbs/8_output/816_polygon_figures.ipynb #b8dd384f
+# %% ../../nbs/8_output/816_polygon_figures.ipynb #7601d87e
 _PALETTE = ["#8a929c", "#2166ac", "#e08214", "#1a9850", "#c51b7d", "#7b4fa3", "#35b8c9"]
 
 
-def _panels(n: int, columns: int = 3) -> list[Axes]:
+def _panels(n: int, columns: int = 3, spare_height: float = 0.35) -> list[Axes]:
     import matplotlib.pyplot as plt
 
     rows, side = -(-n // columns), 9 / max(columns, 3)
-    size = side * columns, (side + 0.15) * rows
+    size = side * columns, (side + spare_height) * rows
     grid = plt.subplots(rows, columns, figsize=size, layout="constrained", squeeze=False)[1]
     for spare in grid.flat[n:]:
         spare.remove()
@@ -96,7 +96,7 @@ def _affinity(ax: Axes, run: PolygonRun) -> None:
     ax.figure.colorbar(ax.collections[0], ax=ax, shrink=0.7)
     _over_input(ax, run, "Effective dimension", "white")
 
-# %% ../../nbs/8_output/816_polygon_figures.ipynb #5d80d197
+# %% ../../nbs/8_output/816_polygon_figures.ipynb #8e459442
 def _overview(run: PolygonRun) -> Html:
     left, middle, right = _panels(3)
     _all_edges(left, run)
@@ -124,7 +124,7 @@ def _layers(run: PolygonRun) -> Html:
 
 
 def _training(run: PolygonRun) -> Html:
-    panels = _panels(len(run.history), len(run.history))
+    panels = _panels(len(run.history), len(run.history), 0.45)
     for ax, (step, model) in zip(panels, run.history.items(), strict=True):
         found = centroids(model, run.rim)
         _dots(ax, found, 1 + run.sides, f"Step {step:,}")
@@ -149,7 +149,7 @@ def _dictionaries(run: PolygonRun) -> Html:
 
     *panels, right = _panels(3)
     wheel = colormaps["tab10" if run.sizes.n_atoms <= 10 else "turbo"].with_extremes(under="0.9")
-    for ax, (space, atoms) in zip(panels, run.strongest_atoms.items(), strict=True):
+    for ax, (space, (_, atoms)) in zip(panels, run.autoencoders.items(), strict=True):
         scale: dict[str, Any] = {"vmin": -0.5, "vmax": max(10, run.sizes.n_atoms) - 0.5}
         ax.scatter(*_xy(run.points), c=atoms.numpy(), cmap=wheel, s=12, lw=0, **scale)
         _over_input(ax, run, f"Atoms of the {space}")
@@ -163,7 +163,7 @@ def _dictionaries(run: PolygonRun) -> Html:
 
 
 def _point_clouds(run: PolygonRun) -> Html:
-    panels = _panels(6)
+    panels = _panels(6, spare_height=-0.2)  # colour bars narrow the panels
     for place, number in enumerate(run.last_two):
         _influence(panels[place], run, number)
         points = run.layer_centroids[number]
@@ -177,7 +177,7 @@ def _point_clouds(run: PolygonRun) -> Html:
 
 
 def _in_brief(run: PolygonRun) -> Html:
-    panels = _panels(6)
+    panels = _panels(6, spare_height=-0.2)
     _all_edges(panels[0], run)
     _dots(panels[1], centroids(run.model, run.rim), 1 + run.sides, "Centroids near each side")
     sectors = run.shape.sectors(run.grid)

@@ -65,7 +65,7 @@ def focus(influence: Tensor, sectors: Tensor) -> float:
     means = torch.stack([influence[sectors == sector].nanmean(0) for sector in outside])
     return float(means.amax(0).sum() / means.sum())
 
-# %% ../../nbs/7_studies/715_polygon_run.ipynb #7e92e2f2
+# %% ../../nbs/7_studies/715_polygon_run.ipynb #e4e367ed
 @dataclass(frozen=True)
 class Sizes:
     """The settings that all runs of an experiment share."""
@@ -133,20 +133,21 @@ class PolygonRun:
         return {**options, "precision": "float32"}
 
     @cached_property
-    def strongest_atoms(self) -> dict[str, Tensor]:
-        """In each space, the atom of a one-hot autoencoder that each point uses; -1 for none."""
+    def autoencoders(self) -> dict[str, tuple[Tensor, Tensor]]:
+        """In each space, a one-hot autoencoder's atoms, and each point's choice; -1 for none."""
         found = {}
         for space, model in (("activations", self.model), ("centroids", self.soft)):
             seen, new = (self.last_layer(model, x)[space] for x in (self.practice, self.points))
             sae = fit_sae(seen, n_atoms=self.sizes.n_atoms, k=1, **self._fitting())
             strength, atom = sae.encode(new).max(1)
-            found[space] = atom.where(strength > 0, -1)
+            found[space] = sae.atoms, atom.where(strength > 0, -1)
         return found
 
     @cached_property
     def transcoder(self) -> Transcoder:
         y, n_atoms = capture(self.model, self.practice).outputs, 2 * self.sizes.width
-        options = {"n_atoms": n_atoms, "k": max(1, n_atoms // 4), **self._fitting()}
+        # The default rate, which follows the input's width, kills most atoms when that is 2.
+        options = {"n_atoms": n_atoms, "k": n_atoms // 2, "learning_rate": 5e-3, **self._fitting()}
         return fit_transcoder(self.practice, y, "vanilla", **options)
 
     @cached_property
