@@ -96,9 +96,15 @@ class Transcoder(LinearEncoder):
             error += float((self.decode(codes) - wanted).double().square().sum())
         return 1 - error / spread
 
-# %% ../../nbs/4_dictionaries/440_transcoder.ipynb #b00698cb
+# %% ../../nbs/4_dictionaries/440_transcoder.ipynb #9e2866c5
 class _Vanilla(Transcoder, Vanilla):
     _format_name = "transcoder/vanilla"
+
+    def _start(self, seeds: Batch, trial: Batch) -> None:
+        LinearEncoder._start(self, seeds, trial)  # random atoms would read and write at odds
+
+    def _rates(self) -> dict[str, float]:
+        return {"_bias": 4.0}
 
     def _revive(self, dead: Tensor, z: Tensor, error: Tensor, codes: Tensor) -> None:
         # With few outputs, revived atoms are alike and overshoot. Least squares says by how much.

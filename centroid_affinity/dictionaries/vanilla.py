@@ -14,7 +14,7 @@ from .thresholds import Steered
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_dictionaries/413_vanilla.ipynb #6e89aa18
+# %% ../../nbs/4_dictionaries/413_vanilla.ipynb #38fa9f4b
 class Vanilla(Steered):
     """ReLU codes under an L1 penalty."""
 
@@ -35,9 +35,11 @@ class Vanilla(Steered):
             return (rebuilt - held_out.target).square().sum()
 
         # If the data needs far fewer than k atoms, raising every bias to reach k ruins the fit.
+        # So can any shift in a transcoder with few outputs, whose atoms all push the same way.
         bias, before = self._bias.clone(), error()
         super()._finish(held_out)
-        if (self._bias > bias).any() and error() > 1.05 * before:
+        is_optional = (self._bias > bias).any() or "out_width" in self.settings
+        if is_optional and error() > 1.05 * before:
             self._bias.copy_(bias)
 
     def _rates(self) -> dict[str, float]:
