@@ -41,7 +41,7 @@ def _compare(runs: pd.DataFrame, score: str, style: str) -> tuple[str, bool | No
     is_clear = max(ahead, behind) > n / 2 and min(ahead, behind) == 0
     return f"{text} Ahead at {ahead} of {n}, behind at {behind}.", bool(ahead) if is_clear else None
 
-# %% ../../nbs/8_output/826_dino_page.ipynb #227b1c4d
+# %% ../../nbs/8_output/826_dino_page.ipynb #dbec06e3
 def _neighbours_claim(result: DinoResult) -> _Claim:
     setting, lists = result.setting, result.neighbours.groupby(["space", "seed", "query"])
     found = lists["sample"].agg(frozenset)
@@ -51,6 +51,7 @@ def _neighbours_claim(result: DinoResult) -> _Claim:
 
     between, n = shared(found["activations"], found["centroids"]), len(found.iloc[0])
     chance = min(1, n * setting["classes"] / setting["training_images"])
+    holds = between > 2 * chance if chance < 0.5 else None  # tiny classes leave no room to show it
     text = f"{between:.0%} of a query's {n} nearest images are the same in both spaces, against "
     text += f"{chance:.0%} for draws from its class"
     if len(seeds := result.neighbours.seed.unique()) > 1:
@@ -59,7 +60,7 @@ def _neighbours_claim(result: DinoResult) -> _Claim:
     return (
         "Both dictionaries find similar neighbours (Figure 13).",
         f"{text}.",
-        between > 2 * chance,
+        holds,
     )
 
 

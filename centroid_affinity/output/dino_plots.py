@@ -19,13 +19,13 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ['dino_scores', 'dino_firing', 'dino_ratios']
 
-# %% ../../nbs/8_output/825_dino_plots.ipynb #d2011dc8
+# %% ../../nbs/8_output/825_dino_plots.ipynb #ccbad282
 TOKENS = {"all": "all tokens", "cls": "class token"}
 _SCORES = {
     "probe_accuracy": "held-out accuracy of the probe",
     "explained_variance": "held-out explained variance",
     "firing_entropy": "entropy of the firing distribution",
-    "pattern_correlation": "rank correlation of the two similarities",
+    "pattern_correlation": "rank correlation",
 }
 
 # %% ../../nbs/8_output/825_dino_plots.ipynb #d4cd9a52
