@@ -78,7 +78,7 @@ def _claims(result: MnistResult) -> list[tuple[str, str, bool | None]]:
         ),
     ]
 
-# %% ../../nbs/8_output/818_mnist_page.ipynb #7006e588
+# %% ../../nbs/8_output/818_mnist_page.ipynb #4a0fc535
 def mnist_summary(result: MnistResult) -> Html:
     """What was run, and the paper's claims beside the measurements."""
     setting, networks = result.setting, result.networks
@@ -118,6 +118,7 @@ def mnist_walks(result: MnistResult) -> Html:
         ax[name].imshow(torch.cat(frames, 1).numpy(), cmap="gray_r")
         ax[name].set_title(f"The first walk from {name}", fontsize=10, color=colours[name], pad=8)
         ax[name].set_axis_off()
+    ax["centroids "].sharey(ax["activations "])
     walks = paths.merge(result.to_frame()[["seed", "classes", "pair", "space", "ends"]])
     walks["relative"] = 100 * (walks.dimension / walks.ends - 1)
     style = {"x": "t", "hue": "classes", "errorbar": ("pi", 50), "estimator": "median"}
@@ -127,7 +128,7 @@ def mnist_walks(result: MnistResult) -> Html:
             has_key = place is ax["centroids"]
             sns.lineplot(rows, y=y, palette=colours, legend=has_key, ax=place, **style)
         top.set(title=space.capitalize(), xlabel="", ylabel="effective dimension")
-        bottom.set(xlabel="share of the way", ylabel="change from the walk's ends (%)")
+        bottom.set(xlabel="share of the way", ylabel="change from the ends (%)")
         bottom.axhline(0, color="0.7", lw=0.8, zorder=0)
     fig.legend(
         *ax["centroids"].get_legend_handles_labels(),
