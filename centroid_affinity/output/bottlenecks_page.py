@@ -25,7 +25,7 @@ from ..studies.bottlenecks_experiment import BottleneckStudy
 # %% auto #0
 __all__ = ['bottlenecks_summary', 'bottlenecks_table', 'bottlenecks_claims', 'bottlenecks_curves', 'bottlenecks_examples']
 
-# %% ../../nbs/8_output/831_bottlenecks_page.ipynb #5d6eb140
+# %% ../../nbs/8_output/831_bottlenecks_page.ipynb #9eb0d79d
 _COLUMNS = {
     "variant": ("Variant", ""),
     "accuracy": ("Accuracy", ".1%"),
@@ -43,7 +43,8 @@ _EXAMPLES = """
 <tr><td class="text">{% if image %}<img src="{{ image }}" width="96" alt="{{ label }}">{% endif %}
 <small style="max-width: 11em; overflow-wrap: anywhere">{{ label }}</small></td>
 {% for right, reasons in cells %}<td class="text">
-{% for reason in reasons %}<div>{{ reason }}</div>{% else %}–{% endfor %}
+{% for reason in reasons %}<div style="text-indent: .8em hanging">{{ reason }}</div>
+{% else %}–{% endfor %}
 {% if not right %}<small><b class="no">wrong class</b></small>{% endif %}</td>{% endfor %}</tr>
 {% endfor %}
 </tbody></table></div>

@@ -60,7 +60,7 @@ def bottleneck_claims(study: BottleneckStudy) -> Iterator[tuple[str, str, bool |
             figures = f"{measure} is {first} against {second}; the margin is {room}."
             yield claim, figures, (gap > 0) != (measure == _ERROR) if abs(gap) > margin else None
 
-# %% ../../nbs/7_studies/742_bottleneck_claims.ipynb #d3af861b
+# %% ../../nbs/7_studies/742_bottleneck_claims.ipynb #3de85432
 def _best(study: BottleneckStudy) -> tuple[str, str]:
     # The residual goes around the bottleneck, so it is not in this race.
     trials = {VARIANT_NAMES[k]: t for k, t in study._trials.items() if k != "posthoc_residual"}
@@ -70,8 +70,8 @@ def _best(study: BottleneckStudy) -> tuple[str, str]:
     level = [other for other, (gap, margin) in gaps.items() if gap <= margin]
     return (
         f"{name} is the most accurate bottleneck, at {best.accuracy:.1%}.",
-        f"A linear probe, with no bottleneck, reaches {study.probe_accuracy:.1%}. "
-        + (f"Within its margin: {listed(level)}." if level else "The others are clearly behind."),
+        (f"Not clearly behind: {listed(level)}." if level else "The others are clearly behind.")
+        + f" A linear probe, with no bottleneck, reaches {study.probe_accuracy:.1%}.",
     )
 
 
