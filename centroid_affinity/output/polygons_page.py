@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ['polygons_summary', 'polygons_table']
 
-# %% ../../nbs/8_output/817_polygons_page.ipynb #ce8c36e9
+# %% ../../nbs/8_output/817_polygons_page.ipynb #71c823ab
 @dataclass(frozen=True)
 class _Claim:
     """`measured` is filled with the mean scores, and `rule` is evaluated on each network's."""
@@ -75,8 +75,8 @@ _CLAIMS = [
     ),
     _Claim(
         "Atoms skip the sectors",
-        "An SAE of the activations finds the sectors, which the last layer ignores. One of the "
-        "centroids does not (Figure 3).",
+        "An SAE of the activations finds the sectors, which the last layer ignores, and an "
+        "SAE of the centroids does not (Figure 3).",
         "The atom explains {activations_atom_sectors:.0%} of the sector with activations, and "
         "{centroids_atom_sectors:.0%} with centroids. Different sectors' atoms have a cosine of "
         "{activations_atom_cosine:.2f} and {centroids_atom_cosine:.2f}. "
@@ -131,7 +131,7 @@ def _judged(claim: _Claim, scores: pd.DataFrame) -> tuple[str, str, bool | None]
         return claim.text, f"{text} Met by {held.sum()} of {len(held)} networks.", None
     return claim.text, text, bool(held.all())
 
-# %% ../../nbs/8_output/817_polygons_page.ipynb #baa7b087
+# %% ../../nbs/8_output/817_polygons_page.ipynb #fabb4b94
 def polygons_summary(result: PolygonsResult) -> Html:
     """What was run, and the paper's claims beside the scores of the first kind of network."""
     (name, scores), *_ = _by_kind(result).items()
@@ -145,6 +145,13 @@ def polygons_summary(result: PolygonsResult) -> Html:
         "Near the outline": "within 0.15, in a box of side 4",
     }
     notes = [f"One network is only {weakest:.1%} accurate. Raise steps."] * bool(weakest < 0.98)
+    for kind, each in _by_kind(result).items():
+        before, after = each.accuracy.mean(), each.soft_accuracy.mean()
+        if after < before - 0.05:
+            notes.append(
+                f"Softening takes the accuracy of the {kind} from {before:.0%} to {after:.0%}, so "
+                "its smooth centroids describe another function. Raise sharpness to keep it."
+            )
     top = heading("A network that recognises a polygon", facts, notes=notes)
     return Html(top.markup + claims(_judged(claim, scores) for claim in _CLAIMS).markup)
 
