@@ -136,8 +136,9 @@ def reference():
         title = f"`ca.{space}`" if space else chapter.capitalize()
         sections.setdefault(title, []).append(f"### `{name}`\n\n{entry(name, value)}")
     top = (
-        "# API reference\n\nEverything here is reached through `import centroid_affinity as ca`, and keeps "
-        "working in later\nreleases. Classes are what the functions return. `make export` writes this page "
+        "# API reference\n\n"
+        "Everything here is reached through `import centroid_affinity as ca`, and keeps working\n"
+        "in later releases. Classes are what the functions return. `make export` writes this page\n"
         "from the docstrings.\n"
     )
     return "\n".join(
