@@ -110,7 +110,7 @@ def test_bad_input(case):
         ca.align(sae, reference, x, basis="pattern")
     with pytest.raises(ca.InputError, match="width 5"):
         ca.align(sae, reference, x[:, :5])
-    with pytest.raises(ca.InputTypeError, match="use cone_fit"):
+    with pytest.raises(ca.InputTypeError, match="bare atoms, with as_dictionary"):
         ca.align(sae.atoms, reference, x)
     with pytest.raises(ca.InputError, match="the same for every row"):
         ca.align(sae, reference, x[:1].expand(9, -1))

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import papermill
 import psutil
 import pytest
 from PIL import Image
@@ -49,6 +50,12 @@ def test_list_explains_every_parameter(capsys):
         assert f"\n{name}: " in f"\n{listing}"
         for parameter in parameters_of(read_report(name)).values():
             assert parameter.help and parameter.help in listing, (name, parameter.name)
+
+
+@pytest.mark.parametrize("name", report_notebooks())
+def test_papermill_knows_every_parameter(name):
+    known = papermill.inspect_notebook(str(report_notebooks()[name]))
+    assert list(known) == list(parameters_of(read_report(name)))
 
 
 def test_default_audit_is_one_file_that_needs_no_network(tmp_path, capsys):

@@ -1,4 +1,4 @@
-"""What every kind of sparse autoencoder promises, and each one's gradient against dense autograd."""
+"""What every kind of sparse autoencoder promises, and its gradient against dense autograd."""
 
 import functools
 import subprocess

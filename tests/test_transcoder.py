@@ -71,3 +71,13 @@ def test_on_stored_features_and_bad_input():
     for message, call in refusals.items():
         with pytest.raises(ca.CentroidAffinityError, match=message):
             call()
+
+
+def test_its_atoms_are_not_compared_with_concepts():
+    x = torch.randn(400, 6, generator=generator(0))
+    transcoder = ca.fit_transcoder(x, x.flip(1), k=2, steps=5)
+    reference = ca.null_dictionary(x, n_atoms=3, k=1)
+    for measure in (ca.align, ca.calibrate, ca.containment):
+        with pytest.raises(ca.InputError, match="is a transcoder"):
+            measure(transcoder, reference, x)
+    assert ca.calibrate(transcoder, reference, x, geometric=False).observed["r2"] > 0

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ['calibrate']
 
-# %% ../../nbs/5_cones/509_calibration.ipynb #a2f29034
+# %% ../../nbs/5_cones/509_calibration.ipynb #7913fbc5
 @dataclass(frozen=True)
 class Measured:
     """One dictionary against a yardstick. A second basis's scores end in its name."""
@@ -51,7 +51,7 @@ def _on_directions(stick: Yardstick, dictionary: Dictionary, found: Alignment) -
 def measure(stick: Yardstick, dictionary: Dictionary) -> Measured:
     """Every metric that the yardstick allows."""
     codes, k = stick.compare_codes(dictionary)
-    scores, alignments = dict(codes.scores), {}
+    scores, alignments = dict(codes.scores), dict[str, Alignment]()
     for basis in stick.directions:
         suffix = f"_{basis}" if alignments else ""
         alignments[basis] = stick.alignment(dictionary, basis, codes)

@@ -25,7 +25,7 @@ from ..core.rows import Rows
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/5_cones/505_code_metrics.ipynb #bda9ccb0
+# %% ../../nbs/5_cones/505_code_metrics.ipynb #c403980a
 def _on_above(source: Dictionary | Tensor) -> float:
     """The code above which a concept counts as present: a half, if codes are probabilities."""
     is_probability = isinstance(source, Tensor) or hasattr(source, "predict")
@@ -60,7 +60,7 @@ class Codes:
 
 
 def _pieces(index: Tensor, width: int) -> tuple[Tensor, ...]:
-    return index.split(max(64, 2**23 // width))
+    return tuple(index.split(max(64, 2**23 // width)))
 
 # %% ../../nbs/5_cones/505_code_metrics.ipynb #cafe504d
 _MANY = 4096

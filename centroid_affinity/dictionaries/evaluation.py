@@ -24,13 +24,13 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ['Evaluation', 'evaluate', 'pooled_codes']
 
-# %% ../../nbs/4_dictionaries/450_evaluation.ipynb #b6f80180
+# %% ../../nbs/4_dictionaries/450_evaluation.ipynb #08ae3597
 def check_dictionary(argument: str, value: object) -> None:
     """Refuse anything but one of our dictionaries."""
     if not isinstance(value, Dictionary):
         raise InputTypeError(
             f"{argument} must be a Dictionary, not {type(value).__name__}. "
-            "Wrap another library's autoencoder with as_dictionary."
+            "Wrap another library's autoencoder, or bare atoms, with as_dictionary."
         )
 
 
@@ -42,9 +42,13 @@ def rebuilt(dictionary: Dictionary, x: Tensor, codes: Tensor) -> Tensor:
     return result
 
 
+def is_transcoder(dictionary: Dictionary) -> bool:
+    return bool(dictionary.settings.get("transcode") or "out_width" in dictionary.settings)
+
+
 def refuse_transcoder(dictionary: Dictionary) -> None:
     """Refuse a dictionary whose output is not meant to equal its input."""
-    if dictionary.settings.get("transcode") or "out_width" in dictionary.settings:
+    if is_transcoder(dictionary):
         raise InputError(
             "This dictionary is a transcoder: it predicts a component's output, and does not "
             "rebuild its input. Compare dictionary(x) with that output."

@@ -18,7 +18,7 @@ from ..core.files import PathLike
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/3_features/330_word_lists.ipynb #aaf8ab16
+# %% ../../nbs/3_features/330_word_lists.ipynb #6ab86bbe
 _BULLET = re.compile(r"^([-*•]|\d+[.)])\s+")
 
 
@@ -54,6 +54,8 @@ def _lines(path: Path) -> list[str]:
 
 def read_words(words: PathLike | Iterable[str]) -> list[str]:
     """The distinct words of a list or a text file, in their order."""
+    if isinstance(words, list) and len(words) == 1 and str(words[0]).lower().endswith(".txt"):
+        words = words[0]  # a report's list of words, given as a file
     if isinstance(words, str | os.PathLike):
         origin, given = os.fspath(words), _lines(Path(words).expanduser())
     elif isinstance(words, Iterable) and not isinstance(words, Mapping):

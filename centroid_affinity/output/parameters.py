@@ -36,7 +36,7 @@ def read_report(name: str) -> Any:
     check_choice("report", name, report_notebooks())
     return nbformat.read(report_notebooks()[name], as_version=4)
 
-# %% ../../nbs/8_output/850_parameters.ipynb #c175f858
+# %% ../../nbs/8_output/850_parameters.ipynb #7b24ff16
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -61,14 +61,15 @@ class Parameter:
     help: str
 
     def convert(self, value: Any) -> Any:
-        kind, optional, _ = self.kind.partition(" | None")
+        optional = self.kind.startswith("Optional[")
+        kind = self.kind[9:-1] if optional else self.kind
         if optional and str(value).lower() in ("none", "null", ""):
             return None
         try:
             return _convert(value, kind)
         except (ValueError, KeyError):
             raise InputError(
-                f"The parameter {self.name} ({self.help}) must be {self.kind}, not {value!r}."
+                f"The parameter {self.name} ({self.help}) must be {kind}, not {value!r}."
             ) from None
 
 

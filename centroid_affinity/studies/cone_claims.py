@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/7_studies/754_cone_claims.ipynb #bbeb7fba
+# %% ../../nbs/7_studies/754_cone_claims.ipynb #e20f21fe
 METRIC_NAMES = {
     "r2_held_out": "held-out R²",
     "r2_labels": "held-out R² on labels",
@@ -94,7 +94,7 @@ def cone_claims(study: ConeStudy) -> list[tuple[str, str, bool | None]]:
         ("Deeper layers raise coverage, R² and F1", layers, _ends("depth"), gains),
     ]
     # fmt: on
-    return [(claim, *_judge(*test)) for claim, *test in tests]
+    return [(claim, *_judge(cells, pair, metrics)) for claim, cells, pair, metrics in tests]
 
 # %% ../../nbs/7_studies/754_cone_claims.ipynb #d7048098
 def space_finding(study: ConeStudy) -> list[tuple[str, str]]:

@@ -73,7 +73,7 @@ class Peer:
             self.excess = math.log(min(2, max(0.5, active / self.k)))
             self.log_weight = min(12, self.log_weight + 0.1 * self.excess)
 
-# %% ../../nbs/7_studies/724_peer_trainers.ipynb #487c4c82
+# %% ../../nbs/7_studies/724_peer_trainers.ipynb #6edea031
 def _cut(margins: Tensor, active: float) -> Tensor:
     return largest(margins.reshape(1, -1), round(active * len(margins)))[0].min()
 
@@ -130,13 +130,14 @@ class SaeLens(Peer):
     def build(self, z: Tensor) -> Any:
         import sae_lens
 
-        stem, options = {
+        classes: dict[str, tuple[str, dict[str, Any]]] = {
             "vanilla": ("Standard", {}),
             "topk": ("TopK", {"k": self.k}),
             "batchtopk": ("BatchTopK", {"k": self.k}),
             "jumprelu": ("JumpReLU", {"jumprelu_bandwidth": 0.3, "jumprelu_ste_to_input": True}),
             "mp": ("MatchingPursuit", {"max_iterations": self.k, "decoder_init_norm": 1.0}),
-        }[self.kind]
+        }
+        stem, options = classes[self.kind]
         self.idle = z.new_zeros(self.n_atoms)
         config = getattr(sae_lens, f"{stem}TrainingSAEConfig")(z.shape[1], self.n_atoms, **options)
         return getattr(sae_lens, f"{stem}TrainingSAE")(config)
