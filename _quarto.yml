@@ -3,6 +3,7 @@ project:
   output-dir: _site
   render:
     - nbs/index.ipynb
+    - nbs/tutorials/*.ipynb
     - nbs/[0-8]_*/*.ipynb
     - docs/*.md
 
@@ -14,6 +15,8 @@ website:
     collapse-level: 1
     contents:
       - nbs/index.ipynb
+      - section: Tutorials
+        contents: nbs/tutorials/*.ipynb
       - section: Core
         contents: nbs/0_core/*.ipynb
       - section: Geometry
