@@ -4,24 +4,25 @@
 
 # %% auto #0
 __all__ = ['experiments', 'plots', 'pages', 'audit', 'benchmark', 'load', 'prompt_attribution', 'spliced_accuracy', 'sweep',
-           'Audit', 'SpaceAudit', 'Splice', 'affinity', 'affinity_map', 'affinity_path', 'ball', 'capture', 'centroids',
-           'drift', 'effective_dimension', 'harden', 'local_centroids', 'neuron_attribution', 'partition', 'radii',
-           'soften', 'Affinity', 'Capture', 'Partition', 'cub_concepts', 'digit_concepts', 'digits', 'download_cub',
-           'imagenette', 'mnist', 'read_concepts', 'Polygon', 'digit_network', 'embed_words', 'extract',
-           'mnist_network', 'polygon_network', 'score_words', 'Features', 'as_dictionary', 'as_transformer', 'evaluate',
-           'export_dictionary', 'fit_dictionary', 'fit_sae', 'fit_transcoder', 'pooled_codes', 'probe_accuracy',
-           'stability', 'top_examples', 'Evaluation', 'SparseAutoencoder', 'Stability', 'Transcoder', 'align',
-           'budget_coverage', 'calibrate', 'cone_fit', 'cone_project', 'containment', 'null_dictionary', 'Alignment',
-           'ConeFit', 'evaluate_cbm', 'fit_cbm', 'fit_word_cbm', 'intervention_curve', 'vote_concepts',
-           'ConceptBottleneck', 'run_report', 'CentroidAffinityError', 'CentroidAffinityWarning', 'Dictionary',
-           'FormatError', 'InputError', 'InputTypeError', 'NotFoundError', 'ReportError', 'Rows']
+           'Audit', 'SpaceAudit', 'SplicedAccuracy', 'affinity', 'affinity_map', 'affinity_path', 'ball', 'capture',
+           'centroids', 'drift', 'effective_dimension', 'harden', 'local_centroids', 'neuron_attribution', 'partition',
+           'radii', 'soften', 'Affinity', 'Capture', 'Partition', 'cub_concepts', 'digit_concepts', 'digits',
+           'download_cub', 'download_imagenette', 'mnist', 'read_concepts', 'Polygon', 'digit_network', 'embed_words',
+           'extract', 'mnist_network', 'polygon_network', 'score_words', 'Features', 'as_dictionary', 'as_transformer',
+           'evaluate', 'export_dictionary', 'fit_dictionary', 'fit_sae', 'fit_transcoder', 'pooled_codes',
+           'probe_accuracy', 'stability', 'top_examples', 'Evaluation', 'SparseAutoencoder', 'Stability', 'Transcoder',
+           'align', 'budget_coverage', 'calibrate', 'cone_fit', 'cone_project', 'containment', 'null_dictionary',
+           'Alignment', 'ConeFit', 'evaluate_cbm', 'fit_cbm', 'fit_word_cbm', 'intervention_curve', 'vote_concepts',
+           'BottleneckScores', 'ConceptBottleneck', 'Explanation', 'run_report', 'CentroidAffinityError',
+           'CentroidAffinityWarning', 'Dictionary', 'FormatError', 'InputError', 'InputTypeError', 'NotFoundError',
+           'ReportError', 'Rows']
 
-# %% ../nbs/8_output/899_package.ipynb #1173e014
+# %% ../nbs/8_output/899_package.ipynb #b002c774
 from . import experiments, pages, plots
-from .concepts.bottleneck import ConceptBottleneck
+from .concepts.bottleneck import ConceptBottleneck, Explanation
 from .concepts.fitting import fit_cbm
 from .concepts.interventions import intervention_curve
-from .concepts.scoring import evaluate_cbm
+from .concepts.scoring import BottleneckScores, evaluate_cbm
 from .concepts.votes import vote_concepts
 from .concepts.word_fitting import fit_word_cbm
 from .cones.alignment import Alignment, align
@@ -44,7 +45,7 @@ from .data.concept_tables import read_concepts
 from .data.cub import cub_concepts
 from .data.cub_download import download_cub
 from .data.digits import digit_concepts, digits
-from .data.imagenette_folder import imagenette
+from .data.imagenette_folder import download_imagenette
 from .data.mnist_files import mnist
 from .data.polygons import Polygon
 from .dictionaries.autoencoder import SparseAutoencoder
@@ -81,22 +82,22 @@ from .studies.findings import Audit
 from .studies.loading import load
 from .studies.one_space import SpaceAudit
 from .studies.prompts import prompt_attribution
-from .studies.splicing import Splice, spliced_accuracy
+from .studies.splicing import SplicedAccuracy, spliced_accuracy
 from .studies.sweeping import sweep
 
-# %% ../nbs/8_output/899_package.ipynb #373bef2d
+# %% ../nbs/8_output/899_package.ipynb #376abd07
 # fmt: off
 _all_ = [
     "experiments", "plots", "pages",
     # studies
     "audit", "benchmark", "load", "prompt_attribution", "spliced_accuracy", "sweep", "Audit",
-    "SpaceAudit", "Splice",
+    "SpaceAudit", "SplicedAccuracy",
     # geometry
     "affinity", "affinity_map", "affinity_path", "ball", "capture", "centroids", "drift",
     "effective_dimension", "harden", "local_centroids", "neuron_attribution", "partition", "radii",
     "soften", "Affinity", "Capture", "Partition",
     # data
-    "cub_concepts", "digit_concepts", "digits", "download_cub", "imagenette", "mnist",
+    "cub_concepts", "digit_concepts", "digits", "download_cub", "download_imagenette", "mnist",
     "read_concepts", "Polygon",
     # features
     "digit_network", "embed_words", "extract", "mnist_network", "polygon_network", "score_words",
@@ -110,7 +111,7 @@ _all_ = [
     "null_dictionary", "Alignment", "ConeFit",
     # concepts
     "evaluate_cbm", "fit_cbm", "fit_word_cbm", "intervention_curve", "vote_concepts",
-    "ConceptBottleneck",
+    "BottleneckScores", "ConceptBottleneck", "Explanation",
     # output
     "run_report",
     # core

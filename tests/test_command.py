@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -100,9 +101,11 @@ def test_own_model_from_yaml_then_a_failure_and_an_interruption(home, capsys):
     assert re.fullmatch(r"centroid-affinity: Cannot read .*cassé\.JPG.*\n", capsys.readouterr().err)
     broken.unlink()
 
-    endless = [COMMAND, *command, "-p", "steps", "10000000"]
+    long = [COMMAND, *command, "-p", "steps", "100000"]
+    # A background job inherits an ignored SIGINT, which a terminal's command does not.
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(
-        endless, stderr=subprocess.PIPE, text=True, start_new_session=True
+        long, stderr=subprocess.PIPE, text=True, start_new_session=True, preexec_fn=listen
     ) as run:
         assert any("Training" in line for line in run.stderr)
         kernels = psutil.Process(run.pid).children(recursive=True)

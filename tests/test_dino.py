@@ -19,7 +19,7 @@ import centroid_affinity as ca
 from centroid_affinity.core.devices import seeded
 from centroid_affinity.studies import dino_runs
 
-TINY = {"ks": [2], "seeds": 1, "expansion": 2, "steps": 10, "class_steps": 10, "probe_tokens": 3}
+TINY = {"ks": [2], "seeds": 1, "expansion": 2, "steps": 10, "cls_steps": 10, "probe_tokens": 3}
 CLASSES = ["n01440764", "n03888257"]
 
 
@@ -146,10 +146,10 @@ def test_imagenette_arrives_whole_or_not_at_all(photographs, tmp_path, monkeypat
     for answer in (None, content[:-50]):
         served.append(answer)
         with pytest.raises(ca.NotFoundError, match=r"unpack imagenette2-320\.tgz"):
-            ca.imagenette(root)
+            ca.download_imagenette(root)
         assert not list(root.iterdir())
     served.append(content)
-    assert ca.imagenette(root) == root / "imagenette2-320"
+    assert ca.download_imagenette(root) == root / "imagenette2-320"
     served.append(None)
-    assert ca.imagenette(root) == root / "imagenette2-320"
+    assert ca.download_imagenette(root) == root / "imagenette2-320"
     assert len(list(root.rglob("*.JPEG"))) == 34 and len(list(root.iterdir())) == 1

@@ -8,6 +8,7 @@ import dataclasses
 import inspect
 import json
 import sys
+from functools import cached_property
 from pathlib import Path
 
 import centroid_affinity as ca
@@ -43,11 +44,13 @@ def public():
 def members(kind):
     """A class's own public methods, and the names of its fields and properties."""
     own = {name: value for name, value in vars(kind).items() if not name.startswith("_")}
+    own.pop("extra_repr", None)  # PyTorch's hook, and not ours
     methods = {name: value for name, value in own.items() if inspect.isfunction(value)}
+    is_data = dataclasses.is_dataclass(kind)
     fields = (
-        [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+        [f.name for f in dataclasses.fields(kind)] if is_data else inspect.get_annotations(kind)
     )
-    properties = [name for name, value in own.items() if isinstance(value, property)]
+    properties = [name for name, v in own.items() if isinstance(v, property | cached_property)]
     return methods, [name for name in fields if not name.startswith("_")] + properties
 
 

@@ -24,9 +24,9 @@ if TYPE_CHECKING:
     import pandas as pd
 
 # %% auto #0
-__all__ = ['ConceptBottleneck']
+__all__ = ['Explanation', 'ConceptBottleneck']
 
-# %% ../../nbs/6_concepts/602_bottleneck.ipynb #fee72784
+# %% ../../nbs/6_concepts/602_bottleneck.ipynb #34dbd280
 @dataclass(frozen=True)
 class Explanation:
     """Each row's `contributions` and `rest` add up to its `score` for the class in `labels`.
@@ -96,10 +96,11 @@ def entropy(probabilities: Tensor) -> Tensor:
     nats: Tensor = torch.special.entr(probabilities) + torch.special.entr(1 - probabilities)
     return nats / math.log(2)
 
-# %% ../../nbs/6_concepts/602_bottleneck.ipynb #ea03b7f9
+# %% ../../nbs/6_concepts/602_bottleneck.ipynb #4b4771b4
 class ConceptBottleneck(Dictionary):
     """A dictionary of named concepts, with a classifier on its codes."""
 
+    names: list[str]
     kind = "joint"
     _format_name = "cbm/joint"
     _on_above = 0.5  # 0 in variants whose codes are strengths and not probabilities

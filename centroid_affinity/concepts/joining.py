@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/6_concepts/601_joining.ipynb #ec490371
+# %% ../../nbs/6_concepts/601_joining.ipynb #1bccac25
 @dataclass(frozen=True)
 class Targets:
     """Concept values, kept as a table and an index into it: a row per class stays small."""
@@ -32,6 +32,9 @@ class Targets:
     names: list[str]
     table: Tensor
     index: Tensor
+
+    def __getitem__(self, chosen: Tensor) -> Targets:
+        return Targets(self.names, self.table, self.index[chosen])
 
     def of(self, chosen: Tensor) -> Tensor:
         """The values for some rows; NaN where they are unknown."""
@@ -137,7 +140,7 @@ def _rows_for(keys: list[str], samples: Samples, used: Tensor | None) -> Tensor:
     row_of = torch.tensor([claims[i][0] if i in claims else -1 for i in range(len(names))] + [-1])
     return row_of[samples.labels] if is_class else row_of[:-1]
 
-# %% ../../nbs/6_concepts/601_joining.ipynb #b23aa634
+# %% ../../nbs/6_concepts/601_joining.ipynb #60926647
 def join_samples(table: pd.DataFrame, samples: Samples, used: Tensor | None = None) -> Targets:
     """A table's values for each sample. If only some are `used`, the others need no row."""
     names = [str(column) for column in table.columns]
@@ -171,4 +174,4 @@ def join_rows(concepts: Any, rows: Rows, labels: Tensor) -> Targets:
     numbered = [str(n) for n in range(max(len(rows), int(labels.max()) + 1))]
     plain = Samples(numbered[: len(rows)], labels.tolist(), [], numbered[: int(labels.max()) + 1])
     joined = join_samples(concepts, samples_of(rows) or plain, rows.sample.unique())
-    return Targets(joined.names, joined.table, joined.index[rows.sample])
+    return joined[rows.sample]

@@ -24,9 +24,9 @@ if TYPE_CHECKING:
     import pandas as pd
 
 # %% auto #0
-__all__ = ['evaluate_cbm']
+__all__ = ['BottleneckScores', 'evaluate_cbm']
 
-# %% ../../nbs/6_concepts/607_scoring.ipynb #502cf481
+# %% ../../nbs/6_concepts/607_scoring.ipynb #8549beee
 @dataclass(frozen=True)
 class BottleneckScores:
     """Class accuracy, and the means of `auc` and `f1` over the concepts that could be scored."""
@@ -40,13 +40,13 @@ class BottleneckScores:
         """Each concept's `auc` and `f1`, and its numbers of `present` and `known` rows."""
         return self._concepts.copy()
 
-
+# %% ../../nbs/6_concepts/607_scoring.ipynb #b06697c3
 def check_bottleneck(cbm: object) -> None:
     if not isinstance(cbm, ConceptBottleneck):
         raise InputTypeError(f"cbm must come from fit_cbm or fit_word_cbm, not {type(cbm)}.")
 
 
-def _concept_scores(guesses: Tensor, values: Tensor) -> tuple[float, float, int, int]:
+def score_concept(guesses: Tensor, values: Tensor) -> tuple[float, float, int, int]:
     from sklearn.metrics import roc_auc_score
 
     guesses, truth = guesses[~values.isnan()], values[~values.isnan()] >= 0.5
@@ -56,7 +56,7 @@ def _concept_scores(guesses: Tensor, values: Tensor) -> tuple[float, float, int,
     f1 = 2 * int((chosen & truth).sum()) / (int(chosen.sum()) + present)
     return float(roc_auc_score(truth.numpy(), guesses.numpy())), f1, present, known
 
-# %% ../../nbs/6_concepts/607_scoring.ipynb #99479dc7
+# %% ../../nbs/6_concepts/607_scoring.ipynb #fe979e4b
 def evaluate_cbm(
     cbm: ConceptBottleneck, x: Matrix, labels: Any, concepts: Any = None
 ) -> BottleneckScores:
@@ -72,7 +72,7 @@ def evaluate_cbm(
     if concepts is not None:
         check_probabilities(cbm)
         truth = set_values(cbm, concepts, rows, y).of(torch.arange(len(rows)))
-        scores = map(_concept_scores, cbm.encode(rows).cpu().T, truth.T)
+        scores = map(score_concept, cbm.encode(rows).cpu().T, truth.T)
         lines = dict(zip(cbm.names, scores, strict=True))
     names, columns = pd.Index([*lines], name="concept"), ["auc", "f1", "present", "known"]
     frame = pd.DataFrame([*lines.values()], names, columns)

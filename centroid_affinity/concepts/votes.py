@@ -32,14 +32,14 @@ def _certain(table: pd.DataFrame, certainty: pd.DataFrame, minimum: float) -> pd
         raise InputError("certainty must be a DataFrame with the rows and columns of concepts.")
     return table.where(certainty >= check_number("min_certainty", minimum, zero=True))
 
-# %% ../../nbs/6_concepts/609_votes.ipynb #65a963ac
+# %% ../../nbs/6_concepts/609_votes.ipynb #be709162
 def vote_concepts(
     concepts: pd.DataFrame,
     x: Rows,
     *,
     present_at: float = 0.5,
     certainty: pd.DataFrame | None = None,
-    min_certainty: float = 0.5,
+    min_certainty: float | None = None,
     threshold: float = 0.5,
     min_classes: int | None = None,
 ) -> pd.DataFrame:
@@ -57,7 +57,9 @@ def vote_concepts(
         raise InputTypeError(
             "Give a DataFrame by image, and rows from extract, which know classes."
         )
-    if certainty is not None:
+    if (certainty is None) != (min_certainty is None):
+        raise InputError("Give certainty and min_certainty together, on the same scale.")
+    if certainty is not None and min_certainty is not None:
         concepts = _certain(concepts, certainty, min_certainty)
     voters = x[x.labels >= 0].split("train").sample.unique()
     if not len(voters):

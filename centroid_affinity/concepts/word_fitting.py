@@ -25,7 +25,7 @@ __all__ = ['fit_word_cbm']
 # %% ../../nbs/6_concepts/614_word_fitting.ipynb #bffc27d4
 WORD_KINDS = ("label_free", "splice", "clip_qda", "discover_then_name")
 
-# %% ../../nbs/6_concepts/614_word_fitting.ipynb #3ab04f13
+# %% ../../nbs/6_concepts/614_word_fitting.ipynb #eaac88d0
 def fit_word_cbm(
     x: Matrix,
     labels: Any,
@@ -43,7 +43,8 @@ def fit_word_cbm(
 
     `words` is `{word: vector}` from `embed_words`, if `x` is that model's embedding, or for any
     features the table from `score_words`. `l1` is SpLiCE's penalty, and `n_components` the number
-    of CLIP-QDA's directions (up to 32). `sae` is a dictionary to name; by default one is trained.
+    of CLIP-QDA's directions (by default 32 at most). `sae` is a dictionary to name; without it, one
+    is trained.
     """
     check_choice("kind", kind, WORD_KINDS)
     refuse_unused(

@@ -114,7 +114,7 @@ def map_tensors(path: Path) -> dict[str, Tensor]:
             for name, entry in header.items()
         }
 
-# %% ../../nbs/0_core/003_files.ipynb #77c69c1a
+# %% ../../nbs/0_core/003_files.ipynb #e3061ded
 def read_manifest(folder: Path, kind: str) -> dict[str, Any]:
     """The folder's manifest, if this release can read it."""
     path = folder / f"{kind}.json"
@@ -158,6 +158,14 @@ def listed_files(folder: Path, kind: str) -> set[str]:
     with suppress(NotFoundError):
         return set(read_manifest(folder, kind)["files"])
     return set()
+
+
+def check_vacant(folder: Path, kind: str) -> None:
+    """Refuse a folder that holds something else, since `load` could then open neither."""
+    for other in {"features", "dictionary"} - {kind}:
+        if (folder / f"{other}.json").exists():
+            raise InputError(f"{folder} already holds {other}.json. Choose another folder.")
+    listed_files(folder, kind)  # a newer or damaged manifest is refused too
 
 
 def publish(folder: Path, kind: str, files: Sequence[str], content: Mapping[str, Any]) -> None:

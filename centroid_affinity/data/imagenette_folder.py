@@ -14,13 +14,13 @@ from ..core.errors import NotFoundError, check_choice
 from ..core.files import PathLike, make_folder
 
 # %% auto #0
-__all__ = ['imagenette']
+__all__ = ['download_imagenette']
 
 # %% ../../nbs/2_data/220_imagenette.ipynb #bfadc7ce
 _FOLDERS = {"160px": "imagenette2-160", "320px": "imagenette2-320", "full": "imagenette2"}
 
 # %% ../../nbs/2_data/220_imagenette.ipynb #839adc69
-def imagenette(folder: PathLike, size: str = "320px") -> Path:
+def download_imagenette(folder: PathLike, size: str = "320px") -> Path:
     """The folder of Imagenette's `train` and `val`, downloaded into `folder` if it is not there.
 
     `size` is the images' shorter side: "160px", "320px" or "full".

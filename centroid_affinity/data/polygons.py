@@ -48,14 +48,17 @@ def _as_complex(points: Any) -> Tensor:
         raise InputError(f"points must have shape [n, 2], not {list(matrix.shape)}.")
     return torch.complex(*matrix.T)
 
-# %% ../../nbs/2_data/210_polygons.ipynb #f97d8c36
+# %% ../../nbs/2_data/210_polygons.ipynb #3ef5d027
 class Polygon:
     """The "star", "bow_tie" or "reuleaux". `outline` holds its `[n, 2]` corners, anticlockwise."""
 
-    def __init__(self, name: str = "star") -> None:
-        check_choice("shape", name, SHAPES)
-        self.name = name
-        self._corners, self._tips = SHAPES[name]()
+    name: str
+    outline: Tensor
+
+    def __init__(self, shape: str = "star") -> None:
+        check_choice("shape", shape, SHAPES)
+        self.name = shape
+        self._corners, self._tips = SHAPES[shape]()
         self.outline = torch.view_as_real(self._corners).float()
 
     def __repr__(self) -> str:

@@ -56,7 +56,7 @@ def draw_splits(labels: Sequence[int], seed: int) -> list[str]:
         held_out[members[: (len(members) + 2) // 4]] = True
     return ["test" if held else "train" for held in held_out]
 
-# %% ../../nbs/2_data/203_sources.ipynb #ac3a94fd
+# %% ../../nbs/2_data/203_sources.ipynb #c7110d69
 _SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
 _SUFFIXES |= {".ppm", ".pgm", ".heic", ".heif"}  # HEIC needs a plug-in: an error beats a gap
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
@@ -86,10 +86,11 @@ def _folder_samples(folder: Path, seed: int) -> Samples:
     if not files:
         raise InputError(f"There are no images in {folder}. Put them in one subfolder per class.")
     tops = {parts[0] for parts in files if len(parts) > 1}
-    has_splits = "train" in {_SPLITS.get(top.lower()) for top in tops}
+    # "train" may also be a class of vehicle, but then it holds images and not class folders.
+    is_nested = any(len(parts) > 2 and parts[0].lower() in _SPLITS for parts in files)
+    has_splits = is_nested or "train" in {_SPLITS.get(top.lower()) for top in tops}
     if has_splits and (strays := sorted(top for top in tops if top.lower() not in _SPLITS)):
-        # "train" may also be a class of vehicle, but then it holds images and not class folders.
-        if any(len(parts) > 2 and parts[0].lower() in _SPLITS for parts in files):
+        if is_nested:
             raise InputError(
                 f"{folder} has split folders, and also images in {some(strays)}. "
                 "Move those into train, val or test, or out of the folder."
@@ -98,7 +99,7 @@ def _folder_samples(folder: Path, seed: int) -> Samples:
     depth = int(has_splits)
     labels, classes = _numbered_classes([p[depth] if len(p) > depth + 1 else None for p in files])
     splits = [_SPLITS.get(parts[0].lower(), "train") for parts in files]
-    if not has_splits or len(set(splits)) == 1:
+    if not has_splits or len(set(splits)) == 1 or "train" not in splits:
         splits = draw_splits(labels, seed)
     return Samples(["/".join(parts) for parts in files], labels, splits, classes)
 
@@ -132,7 +133,7 @@ def _open_folder(folder: Path, seed: int) -> Data:
     name = folder.resolve().name
     return Data(name, samples, lambda i: open_image(root / samples.paths[i]), digest, root, cub)
 
-# %% ../../nbs/2_data/203_sources.ipynb #70e39af9
+# %% ../../nbs/2_data/203_sources.ipynb #2945d7f0
 def _input_and_label(item: Any) -> tuple[Any, Any]:
     from PIL.Image import Image
 
@@ -168,6 +169,19 @@ def _read_labels(labels: list[Any], names: Any) -> tuple[list[int], list[str]]:
     return numbers, [str(name) for name in names]
 
 
+def _shared_classes(parts: Mapping[str, Any]) -> list[Any] | None:
+    """The class names that the datasets know. A label must mean the same in all of them."""
+    given = (getattr(getattr(part, "dataset", part), "classes", None) for part in parts.values())
+    lists = [list(names) for names in given if names is not None]
+    longest = max(lists, key=len, default=None)
+    if longest and (other := next((n for n in lists if n != longest[: len(n)]), None)):
+        raise InputError(
+            f"The splits of data number their classes differently: {some(longest)} against "
+            f"{some(other)}. Give each the same classes, or pass the folder that holds the splits."
+        )
+    return longest
+
+
 def _open_datasets(parts: Mapping[str, Any], seed: int) -> Data:
     for part in parts.values():
         if isinstance(part, str) or not (hasattr(part, "__len__") and hasattr(part, "__getitem__")):
@@ -177,16 +191,14 @@ def _open_datasets(parts: Mapping[str, Any], seed: int) -> Data:
     places = [(split, index) for split, part in parts.items() for index in range(len(part))]
     if not places:
         raise InputError("data is empty.")
-    hashes, found = [], []
+    names, hashes, found = _shared_classes(parts), [], []
     with seeded(seed):
         for split, index in places:
             x, label = _input_and_label(parts[split][index])
             hashes.append(_content_hash(x, index))
             found.append(label)
     first = next(iter(parts.values()))
-    labels, classes = _read_labels(
-        found, getattr(getattr(first, "dataset", first), "classes", None)
-    )
+    labels, classes = _read_labels(found, names)
     splits = [_SPLITS.get(split.lower(), split) for split, _ in places]
     if len(parts) == 1:
         splits = draw_splits(labels, seed)

@@ -50,10 +50,11 @@ def squared_norm(x: Tensor) -> Tensor:
     total: Tensor = _SquaredNorm.apply(x)
     return total
 
-# %% ../../nbs/4_dictionaries/402_autoencoder.ipynb #1af869f2
+# %% ../../nbs/4_dictionaries/402_autoencoder.ipynb #1a4f609b
 class SparseAutoencoder(Dictionary):
     """A dictionary that is trained to rebuild each row from about `k` unit atoms."""
 
+    k: int
     _mean: Tensor
     _scale: Tensor
     _target_mean: Tensor

@@ -25,7 +25,7 @@ from .probes import as_csr
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_dictionaries/476_estimator.ipynb #80ae1867
+# %% ../../nbs/4_dictionaries/476_estimator.ipynb #a3be5cdc
 class DictionaryTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
     """Rows to codes. After `fit`, `dictionary_` is the dictionary and `components_` its atoms."""
 
@@ -39,6 +39,7 @@ class DictionaryTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
         steps: int | None = None,
         batch_size: int | None = None,
         learning_rate: float | None = None,
+        delta: float | None = None,
         precision: str = "auto",
         device: Device = None,
         seed: int = 0,
@@ -46,6 +47,7 @@ class DictionaryTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
     ) -> None:
         self.kind, self.expansion, self.n_atoms, self.k = kind, expansion, n_atoms, k
         self.steps, self.batch_size, self.learning_rate = steps, batch_size, learning_rate
+        self.delta = delta
         self.precision, self.device, self.seed, self.sparse = precision, device, seed, sparse
 
     def _rows(self, x: Any, *, reset: bool) -> Matrix:

@@ -194,9 +194,10 @@ def open_backbone(model: Any) -> Backbone:
     with loading(model, names):
         return _by_name(os.fspath(model))
 
-# %% ../../nbs/3_features/302_backbones.ipynb #bcfc86b7
+# %% ../../nbs/3_features/302_backbones.ipynb #6c1455bb
 def preparer(backbone: Backbone, transform: Transform | None, first: Any) -> Transform:
     """The function that turns samples like `first` into the model's input."""
+    transform = backbone.transform if transform is None else transform
     if transform is None and not isinstance(first, Tensor):
         transform = backbone.preprocessing()
         if transform is None:

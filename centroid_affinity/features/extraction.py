@@ -33,7 +33,7 @@ from ..geometry.component import ModelInput, borrowed, main_tensor, weight_of
 # %% auto #0
 __all__ = ['extract']
 
-# %% ../../nbs/3_features/310_extraction.ipynb #0919ab6d
+# %% ../../nbs/3_features/310_extraction.ipynb #c36d15b5
 def on_device(model: nn.Module, device: torch.device) -> nn.Module:
     """The model, or a copy of it: the user's own stays where it is."""
     weight = weight_of(model)
@@ -110,8 +110,10 @@ class Extraction:
     def _tables(self) -> list[dict[str, Any]]:
         weights, notes = weights_fingerprint(self.backbone.model), self.reader.notes
         origin = {"model": self.backbone.name, "weights": weights, "precision": self.precision}
+        directed = {} if self.direction is None else {"direction": fingerprint(self.direction)[:8]}
         return [
             {**origin, "component": site and site.name, "space": space, **notes[site, space]}
+            | (directed if space == "centroids" else {})
             for site, space in self.reader.tables
         ]
 

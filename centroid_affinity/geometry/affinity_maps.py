@@ -145,7 +145,7 @@ def affinity_path(
     end: Any,
     component: str | None = None,
     *,
-    steps: int = 21,
+    stops: int = 21,
     **options: Any,
 ) -> Affinity:
     """`affinity`, with its `options`, along the straight line between two single inputs."""
@@ -154,6 +154,6 @@ def affinity_path(
         raise InputError(
             f"start has shape {list(start.shape)} and end {list(end.shape)}. They must be equal."
         )
-    t = torch.linspace(0, 1, check_count("steps", steps, 2), dtype=start.dtype).to(start.device)
+    t = torch.linspace(0, 1, check_count("stops", stops, 2), dtype=start.dtype).to(start.device)
     path = torch.lerp(start, end.to(start), t.view(-1, *[1] * start.ndim))
     return replace(affinity(model, path, component, **options), coordinates={"t": t})

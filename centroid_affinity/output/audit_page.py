@@ -22,7 +22,7 @@ _ROWS_ARE = {
     "flat": "one per image",
 }
 
-# %% ../../nbs/8_output/804_audit_page.ipynb #46cd090d
+# %% ../../nbs/8_output/804_audit_page.ipynb #d26cc69b
 def audit_summary(result: Audit) -> Html:
     """What was audited, and the findings."""
     setting, kind = result.setting, next(iter(result.spaces.values())).sae.kind
@@ -45,6 +45,8 @@ def audit_summary(result: Audit) -> Html:
             "with ReLUs softened at sharpness {sharpness:g}, moving the output by {drift:.1%}"
         )
         facts["Centroids"] = softening.format(**setting)
+    if setting["directed"]:
+        facts["Direction"] = "centroids are taken along a given direction of the output"
     title = "Audit of {model} on {data}".format(**setting)
     return heading(title, facts, result.summary(), result.notes)
 

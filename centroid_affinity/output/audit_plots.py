@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 # %% auto #0
-__all__ = ['calibration', 'alignment']
+__all__ = ['calibration', 'audit']
 
 # %% ../../nbs/8_output/803_audit_plots.ipynb #6b515f86
 _SHOWN = {
@@ -49,7 +49,7 @@ def calibration(table: pd.DataFrame, *, ax: Axes | None = None, colour: str = "C
     return ax
 
 
-def alignment(result: Audit, space: str, *, ax: Axes | None = None) -> Axes:
+def audit(result: Audit, space: str, *, ax: Axes | None = None) -> Axes:
     """One space's main metrics beside both nulls."""
     check_choice("space", space, result.spaces)
     table = result[space].calibration.loc[list(_SHOWN)].rename(index=_SHOWN)

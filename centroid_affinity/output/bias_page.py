@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from .bias_plots import atom_map
 from .html import Html, figure, heading, render, table
-from ..studies.bias_experiment import Bias
+from ..studies.bias_experiment import BiasResult
 from ..studies.findings import listed
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def _finding(images: pd.DataFrame, name: str) -> tuple[float, str, str]:
     return gaps[best], f"What most sets {name} apart is {best}: {shares}.", detail
 
 # %% ../../nbs/8_output/838_bias_page.ipynb #8d3ec52b
-def bias_summary(result: Bias) -> Html:
+def bias_summary(result: BiasResult) -> Html:
     """What sets each class apart, for the eight classes where it matters most."""
     setting = result.setting
     facts = {
@@ -54,7 +54,7 @@ def bias_summary(result: Bias) -> Html:
     return heading(f"Concepts by class in {setting['data']}", facts, findings, result.notes)
 
 
-def bias_atoms(result: Bias) -> Html:
+def bias_atoms(result: BiasResult) -> Html:
     """For each concept, how many atoms carry its name, and how well the best one matches."""
     groups = result.atoms.groupby("concept")
     columns = {
@@ -68,7 +68,7 @@ def bias_atoms(result: Bias) -> Html:
     return table(frame.sort_values("Share of rows", ascending=False), formats)
 
 
-def bias_maps(result: Bias) -> Html:
+def bias_maps(result: BiasResult) -> Html:
     """The atoms' UMAP for the six concepts whose shares differ most between classes."""
     import matplotlib.pyplot as plt
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..core.errors import InputError, check_choice
 from .style import axes, literal
-from ..studies.bias_experiment import Bias
+from ..studies.bias_experiment import BiasResult
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 __all__ = ['concept_histograms', 'atom_map']
 
 # %% ../../nbs/8_output/837_bias_plots.ipynb #c288ab74
-def concept_histograms(result: Bias, *, ax: Axes | None = None) -> Axes:
+def concept_histograms(result: BiasResult, *, ax: Axes | None = None) -> Axes:
     """Each class's share of rows for its 20 commonest concepts, with standard errors over images.
 
     Of many classes, it draws the eight that differ most from the average class.
@@ -48,7 +48,7 @@ def concept_histograms(result: Bias, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def atom_map(result: Bias, concept: str, *, ax: Axes | None = None) -> Axes:
+def atom_map(result: BiasResult, concept: str, *, ax: Axes | None = None) -> Axes:
     """The atoms' UMAP, coloured by their correlation with one concept's direction."""
     check_choice("concept", concept, result.cbm.names)
     if "x" not in result.atoms:

@@ -12,13 +12,13 @@ from ..concepts.interventions import ORDERS
 from ..core.errors import InputError, check_choice, check_count
 from .style import COLOURS, axes, literal
 from ..studies.bottleneck_claims import VARIANT_NAMES
-from ..studies.bottlenecks_experiment import BottleneckStudy
+from ..studies.bottlenecks_experiment import BottlenecksResult
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 # %% auto #0
-__all__ = ['explanation', 'interventions']
+__all__ = ['explanation', 'bottlenecks']
 
 # %% ../../nbs/8_output/830_bottleneck_plots.ipynb #11e6c837
 def explanation(why: Explanation, row: int = 0, *, top: int = 8, ax: Axes | None = None) -> Axes:
@@ -34,18 +34,20 @@ def explanation(why: Explanation, row: int = 0, *, top: int = 8, ax: Axes | None
     ax.set(xlabel="contribution to the class's score", ylim=(len(lines) - 0.4, -0.6))
     return ax
 
-# %% ../../nbs/8_output/830_bottleneck_plots.ipynb #23b127f1
-def interventions(study: BottleneckStudy, order: str = "random", *, ax: Axes | None = None) -> Axes:
+# %% ../../nbs/8_output/830_bottleneck_plots.ipynb #db6fc460
+def bottlenecks(
+    result: BottlenecksResult, order: str = "random", *, ax: Axes | None = None
+) -> Axes:
     """Each variant's accuracy as its concepts are corrected, at "random" or by "uncertainty"."""
     from matplotlib.ticker import PercentFormatter
 
     check_choice("order", order, ORDERS)
-    ax, curves = axes(ax), study.curves()
+    ax, curves = axes(ax), result.curves()
     for variant, curve in curves[curves.order == order].groupby("variant", sort=False):
         place = [*VARIANT_NAMES].index(variant)
         look = f"C{place}{'--' if place % 2 else '-'}"  # curves that coincide both stay visible
         ax.plot(curve.corrected / curve.of, curve.accuracy, look, label=VARIANT_NAMES[variant])
-    ax.axhline(study.probe_accuracy, color=COLOURS["baseline"], lw=1, label="Linear probe")
+    ax.axhline(result.probe_accuracy, color=COLOURS["baseline"], lw=1, label="Linear probe")
     title = "At random" if order == "random" else "The most uncertain first"
     ax.set(title=title, xlabel="concepts corrected", ylabel="held-out accuracy")
     for axis in (ax.xaxis, ax.yaxis):

@@ -12,7 +12,7 @@ import numpy as np
 from .geometry_plots import attribution
 from .html import Html, claims, figure, heading, number, table
 from .style import COLOURS, axes
-from ..studies.circuit_experiment import Circuit
+from ..studies.circuit_experiment import CircuitResult
 
 # %% auto #0
 __all__ = ['circuit_summary', 'circuit_claims', 'circuit_scores', 'circuit_neurons', 'circuit_layers']
@@ -31,7 +31,7 @@ def _question(setting: dict[str, Any]) -> str:
     return f"{_quoted(setting['target'])} over {rival}"
 
 
-def _ablation(result: Circuit) -> str:
+def _ablation(result: CircuitResult) -> str:
     before, change = result.setting["logit"], result.followed.logit_change
     return (
         f"The logit of {_question(result.setting)} goes from {number(before, '.2f')} to "
@@ -39,7 +39,7 @@ def _ablation(result: Circuit) -> str:
     )
 
 
-def _findings(result: Circuit) -> list[tuple[str, str]]:
+def _findings(result: CircuitResult) -> list[tuple[str, str]]:
     setting, line, effects = result.setting, result.followed, result.effects()
     ranks = f"{line.plain_rank:,.0f} by the paper's score, and {line.directed_rank:,.0f}"
     before, after = setting["logit"], setting["logit"] + line.logit_change
@@ -69,7 +69,7 @@ def _findings(result: Circuit) -> list[tuple[str, str]]:
     ]
 
 # %% ../../nbs/8_output/811_circuit_page.ipynb #e01684d7
-def circuit_summary(result: Circuit) -> Html:
+def circuit_summary(result: CircuitResult) -> Html:
     """The prompt, the model's answer, and the findings."""
     setting = result.setting
     guesses = [f"{_quoted(token)} {share:.0%}" for token, share in result.predictions.to_numpy()]
@@ -82,7 +82,7 @@ def circuit_summary(result: Circuit) -> Html:
     return heading(f"Neurons of {setting['model']} behind one token", facts, _findings(result))
 
 
-def circuit_claims(result: Circuit) -> Html:
+def circuit_claims(result: CircuitResult) -> Html:
     """The paper's claims, beside this run. Those about its own neuron need its own setting."""
     scores, line, first = result.neurons.plain, result.followed, result.predictions.iloc[0]
     scaled = (scores - scores.min()) / (scores.max() - scores.min())
@@ -117,7 +117,7 @@ def circuit_claims(result: Circuit) -> Html:
     return claims(rows)
 
 
-def circuit_scores(result: Circuit) -> Html:
+def circuit_scores(result: CircuitResult) -> Html:
     """Both scores' histograms; the first is the paper's Figure 6."""
     import matplotlib.pyplot as plt
 
@@ -130,7 +130,7 @@ def circuit_scores(result: Circuit) -> Html:
     return figure(drawing, caption)
 
 
-def circuit_neurons(result: Circuit) -> Html:
+def circuit_neurons(result: CircuitResult) -> Html:
     """The top neurons under either score, with what ablating each does."""
     neurons, top = result.neurons, result.setting["confirm"]
     is_top = np.minimum(neurons.plain_rank, neurons.directed_rank) <= top
@@ -147,7 +147,7 @@ def circuit_neurons(result: Circuit) -> Html:
     return table(shown.rename(columns=names), formats | {"Change in logit": "+.3f"})
 
 
-def circuit_layers(result: Circuit) -> Html:
+def circuit_layers(result: CircuitResult) -> Html:
     """Each layer's top neuron by the directed score: its score, and its effect."""
     import matplotlib.pyplot as plt
 

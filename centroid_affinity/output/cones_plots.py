@@ -25,7 +25,7 @@ __all__ = ['sweep', 'radar']
 def _label(value: Any) -> str:
     return f"{value:g}" if isinstance(value, float) else literal(value)
 
-# %% ../../nbs/8_output/835_cones_plots.ipynb #5d2f11b1
+# %% ../../nbs/8_output/835_cones_plots.ipynb #8b8ab0c7
 def sweep(
     table: pd.DataFrame,
     setting: str,
@@ -37,6 +37,9 @@ def sweep(
     """Means and standard deviations at each value of `setting`, with a line for each `by`."""
     for name, column in (("setting", setting), ("metric", metric), ("by", by)):
         check_choice(name, column, list(table.columns))
+    table = table.assign(
+        **{c: table[c].astype(object).where(table[c].notna(), "default") for c in (setting, by)}
+    )
     ax, values = axes(ax), list(table[setting].unique())
     for number, (name, cells) in enumerate(table.groupby(by, sort=False)):
         groups, colour = cells.groupby(setting, sort=False), COLOURS.get(name, f"C{number}")

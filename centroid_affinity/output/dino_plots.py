@@ -31,7 +31,7 @@ _SCORES = {
 # %% ../../nbs/8_output/825_dino_plots.ipynb #d4cd9a52
 def dino_scores(
     result: DinoResult,
-    score: str = "probe_accuracy",
+    metric: str = "probe_accuracy",
     tokens: str = "all",
     *,
     ax: Axes | None = None,
@@ -39,19 +39,19 @@ def dino_scores(
     """A score of both spaces' autoencoders against k, for "all" tokens or the "cls" token."""
     from matplotlib.ticker import PercentFormatter
 
-    check_choice("score", score, _SCORES)
-    check_choice("tokens", tokens, ["cls"] if score == "pattern_correlation" else TOKENS)
+    check_choice("metric", metric, _SCORES)
+    check_choice("tokens", tokens, ["cls"] if metric == "pattern_correlation" else TOKENS)
     ax, frame = axes(ax), result.to_frame()
     for space in SPACES:
         runs, colour = frame[(frame.tokens == tokens) & (frame.space == space)], COLOURS[space]
-        ax.plot(runs.groupby("k")[score].mean(), color=colour, label=space)
-        ax.plot(runs.k, runs[score], "o", color=colour, ms=4, alpha=0.6)
-        if score == "probe_accuracy":
-            plain = result.baselines.set_index(["tokens", "space"])[score][tokens, space]
+        ax.plot(runs.groupby("k")[metric].mean(), color=colour, label=space)
+        ax.plot(runs.k, runs[metric], "o", color=colour, ms=4, alpha=0.6)
+        if metric == "probe_accuracy":
+            plain = result.baselines.set_index(["tokens", "space"])[metric][tokens, space]
             ax.axhline(plain, color=colour, ls=":", lw=1.2, label=f"{space}, no SAE")
-    if score in ("probe_accuracy", "explained_variance"):
+    if metric in ("probe_accuracy", "explained_variance"):
         ax.yaxis.set_major_formatter(PercentFormatter(1))
-    ax.set(xscale="log", xlabel="k", ylabel=_SCORES[score], title=TOKENS[tokens].capitalize())
+    ax.set(xscale="log", xlabel="k", ylabel=_SCORES[metric], title=TOKENS[tokens].capitalize())
     ax.set_xticks(frame.k.unique(), frame.k.unique())
     ax.minorticks_off()
     ax.legend(frameon=False, fontsize=9, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.18))

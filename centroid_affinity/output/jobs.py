@@ -43,7 +43,7 @@ def _check(device: str, small: bool) -> str:
     columns = ["work", "against", "seconds", "baseline_seconds"]
     return str(times[columns].to_string(index=False, float_format="{:.2g}".format))
 
-# %% ../../nbs/8_output/853_jobs.ipynb #c18044ed
+# %% ../../nbs/8_output/853_jobs.ipynb #e5010d74
 def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",")]
 
@@ -51,7 +51,7 @@ def _names(text: str) -> list[str]:
 # fmt: off
 _SHARED: list[tuple[str, Any, str]] = [
     ("--batch-size", int, "over all processes for train; by default set by the data"),
-    ("--precision", str, "float32, bfloat16, or auto (default) for bfloat16 where it is faster"),
+    ("--precision", str, "bfloat16, float32 (extract's default) or auto (train's)"),
     ("--device", str, "cpu or cuda; by default a GPU if there is one"),
     ("--seed", int, "for every random draw (default 0)"),
 ]
@@ -87,7 +87,7 @@ def add_jobs(commands: Any) -> None:
         parser.add_argument("-o", "--out", type=Path, required=True, help="the folder to write to")
         for flag, kind, meaning in [*options, *_SHARED]:
             parser.add_argument(flag, type=kind, help=meaning)
-        parser.set_defaults(job=job, precision="auto")
+        parser.set_defaults(job=job)
     commands.choices["train"].set_defaults(space="activations", split="train")
     check = commands.add_parser("check", help="compare a GPU's results with the CPU's, and time it")
     check.add_argument("--device", default="cuda", help="the device to check (default cuda)")

@@ -24,7 +24,7 @@ from .subject import check_sizes, concepts_for, noting
 # %% auto #0
 __all__ = ['audit']
 
-# %% ../../nbs/7_studies/706_audit.ipynb #c0f32fc8
+# %% ../../nbs/7_studies/706_audit.ipynb #f859973d
 def audit(
     model: nn.Module | PathLike,
     data: Any,
@@ -75,4 +75,5 @@ def audit(
     setting |= {"component": described["component"], "tokens": described["tokens"]}
     if "centroids" in features and "sharpness" in (source := features["centroids"].source):
         setting |= {"sharpness": source["sharpness"], "drift": source["drift"]}
+    setting["directed"] = direction is not None and "centroids" in features
     return Audit(found, features, setting, notes, job, targets)

@@ -32,11 +32,11 @@ if TYPE_CHECKING:
     import pandas as pd
 
 # %% auto #0
-__all__ = ['Bias', 'bias']
+__all__ = ['BiasResult', 'bias']
 
 # %% ../../nbs/7_studies/760_bias_experiment.ipynb #0085e0f6
 @dataclass(frozen=True, repr=False)
-class Bias:
+class BiasResult:
     """The result of `bias`.
 
     `similarity` is `[atoms, concepts]`. `atoms` has each atom's concept and the share of rows where
@@ -104,7 +104,7 @@ def bias(
     device: Device = None,
     seed: int = 0,
     cache: PathLike | None = None,
-) -> Bias:
+) -> BiasResult:
     """Which concepts each class's images are made of (the cones paper's Appendix E).
 
     `concepts` is a list of words or a table, as in `audit`. The SAE and the CBM learn from the
@@ -152,4 +152,4 @@ def bias(
         "basis": basis
     }
     atoms = pd.DataFrame(columns | places).rename_axis("atom")
-    return Bias(sae, cbm, similarity, atoms, images, setting, notes)
+    return BiasResult(sae, cbm, similarity, atoms, images, setting, notes)

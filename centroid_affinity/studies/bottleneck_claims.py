@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .bottleneck_trials import BottleneckTrial, paired
-from .bottlenecks_experiment import BottleneckStudy
+from .bottlenecks_experiment import BottlenecksResult
 from .findings import listed
 
 # %% auto #0
@@ -48,7 +48,7 @@ _CLAIMS = [
 ]
 
 
-def bottleneck_claims(study: BottleneckStudy) -> Iterator[tuple[str, str, bool | None]]:
+def bottleneck_claims(study: BottlenecksResult) -> Iterator[tuple[str, str, bool | None]]:
     """Each claim whose two variants were trained, with its figures and its verdict."""
     for claim, favoured, other, measure in _CLAIMS:
         if {favoured, other} <= study._trials.keys():
@@ -61,7 +61,7 @@ def bottleneck_claims(study: BottleneckStudy) -> Iterator[tuple[str, str, bool |
             yield claim, figures, (gap > 0) != (measure == _ERROR) if abs(gap) > margin else None
 
 # %% ../../nbs/7_studies/742_bottleneck_claims.ipynb #3de85432
-def _best(study: BottleneckStudy) -> tuple[str, str]:
+def _best(study: BottlenecksResult) -> tuple[str, str]:
     # The residual goes around the bottleneck, so it is not in this race.
     trials = {VARIANT_NAMES[k]: t for k, t in study._trials.items() if k != "posthoc_residual"}
     name = max(trials, key=lambda name: trials[name].accuracy)
@@ -75,7 +75,7 @@ def _best(study: BottleneckStudy) -> tuple[str, str]:
     )
 
 
-def _corrections(study: BottleneckStudy) -> Iterator[tuple[str, str]]:
+def _corrections(study: BottlenecksResult) -> Iterator[tuple[str, str]]:
     if (trial := study._trials.get("independent")) is None:
         return
     gap, margin = paired(trial.after(1, "random"), trial.right)
@@ -91,6 +91,6 @@ def _corrections(study: BottleneckStudy) -> Iterator[tuple[str, str]]:
     )
 
 
-def bottleneck_findings(study: BottleneckStudy) -> list[tuple[str, str]]:
+def bottleneck_findings(study: BottlenecksResult) -> list[tuple[str, str]]:
     """The findings, each as a sentence and the figures behind it."""
     return [_best(study), *_corrections(study)]

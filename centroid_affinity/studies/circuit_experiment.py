@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 # %% auto #0
-__all__ = ['Circuit', 'circuit']
+__all__ = ['CircuitResult', 'circuit']
 
 # %% ../../nbs/7_studies/711_circuit_experiment.ipynb #6e3d9182
 _PROMPT = "I climbed up the pear tree and picked a pear. I climbed up the apple tree and picked"
@@ -28,7 +28,7 @@ _MODEL, _LAYER, _NEURON = "gpt2-large", 31, 892
 
 # %% ../../nbs/7_studies/711_circuit_experiment.ipynb #ebcfee40
 @dataclass(frozen=True, eq=False)
-class Circuit:
+class CircuitResult:
     """One layer's `neurons` under both scores, and the directed score's best in all `layers`.
 
     A neuron has a `logit_change` if it is among the top by the `plain` or the `directed` score, is
@@ -111,7 +111,7 @@ def circuit(
     tokenizer: Any = None,
     device: Device = None,
     seed: int = 0,
-) -> Circuit:
+) -> CircuitResult:
     """Rank a layer's neurons for a prompt, and ablate the top ones and some random ones.
 
     With no `prompt`, it is the paper's, with " an" against " a". On GPT-2 Large, `layer` and
@@ -148,6 +148,6 @@ def circuit(
     setting |= {"neuron": neuron, "confirm": confirm, "radius": radius, "n": n, "seed": seed}
     setting["as_in_the_paper"] = is_papers and (layer, neuron) == (_LAYER, _NEURON)
     columns = ["layer", "neuron", "attribution", "logit_change"]
-    return Circuit(
+    return CircuitResult(
         setting, _predictions(run), _with_ablations(run, neurons, setting), layers[columns]
     )

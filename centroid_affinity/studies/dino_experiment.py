@@ -148,7 +148,7 @@ class _Grid:
             )
             self.neighbours.append(found[["space", "seed", "query", "sample", "code_similarity"]])
 
-# %% ../../nbs/7_studies/733_dino.ipynb #419a57de
+# %% ../../nbs/7_studies/733_dino.ipynb #8e55ce1c
 def dino(
     model: Any,
     data: Any,
@@ -156,14 +156,15 @@ def dino(
     ks: Sequence[int] = (8, 16, 32, 64),
     seeds: int = 3,
     expansion: float = 10,
-    class_expansion: float = 4,
+    cls_expansion: float = 4,
     steps: int | None = None,
-    class_steps: int | None = None,
+    cls_steps: int | None = None,
     batch_size: int | None = None,
     probe_tokens: int | None = 16,
     images_per_class: int | None = None,
     timed_images: int = 32,
     features: PathLike | None = None,
+    transform: Callable[[Any], Any] | None = None,
     precision: str = "auto",
     device: Device = None,
     seed: int = 0,
@@ -171,7 +172,7 @@ def dino(
 ) -> DinoResult:
     """Compare TopK autoencoders of a vision transformer's activations and of its centroids.
 
-    Settings that start with `class_` are for those of the class token. Probes on all tokens see
+    Settings that start with `cls_` are for those of the class token. Probes on all tokens see
     `probe_tokens` of each image (`None`: all). `features` is a store that `extract` wrote with
     `tokens="all"`, to use in place of a new one. `cache` keeps the work, for a run to resume.
     """
@@ -183,7 +184,7 @@ def dino(
         raise InputError("ks is empty. Give at least one number of active atoms.")
     first, where = check_count("seed", seed, 0), pick_device(device)
     all_seeds = range(first, first + check_count("seeds", seeds))
-    optional = {"steps": steps, "class_steps": class_steps, "batch_size": batch_size}
+    optional = {"steps": steps, "cls_steps": cls_steps, "batch_size": batch_size}
     optional["probe_tokens"] = probe_tokens
     for name, value in {**optional, "images_per_class": images_per_class}.items():
         if value is not None:
@@ -196,8 +197,8 @@ def dino(
             "batch_size": batch_size,
         },
         "cls": {
-            "expansion": check_number("class_expansion", class_expansion),
-            "steps": class_steps,
+            "expansion": check_number("cls_expansion", cls_expansion),
+            "steps": cls_steps,
         },
     }
     if features is not None and images_per_class is not None:
@@ -208,14 +209,16 @@ def dino(
     images, net = open_data(data, seed), on_device(backbone.model, where)
     if len(images.samples.classes) < 2:
         raise InputError("The probes need at least two classes. Put each in its own subfolder.")
-    prepare = preparer(backbone, None, images.load(0))
+    prepare = preparer(backbone, transform, images.load(0))
     common: dict[str, Any] = {"precision": precision, "device": where, "seed": seed}
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = make_folder(scratch if cache is None else cache)
         if features is None:
             chosen = data if images_per_class is None else _few(images, images_per_class, seed)
-            stored = extract(model, chosen, tokens="all", out=folder / "features", **common)
+            stored = extract(
+                model, chosen, tokens="all", transform=transform, out=folder / "features", **common
+            )
         else:
             stored = open_store(Path(features).expanduser())
             _check_store(stored, backbone.model)

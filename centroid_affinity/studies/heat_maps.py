@@ -38,7 +38,7 @@ def _picture(job: Extraction, sample: Any, x: Tensor, ends: list[Tensor]) -> Any
     pixels = ((x - black) / (white - black)).nan_to_num().clamp(0, 1).expand(3, -1, -1)
     return Image.fromarray((255 * pixels).round().byte().permute(1, 2, 0).numpy())
 
-# %% ../../nbs/7_studies/707_heat_maps.ipynb #9fef0e69
+# %% ../../nbs/7_studies/707_heat_maps.ipynb #d947e486
 def _grid(source: Mapping[str, Any], n_patches: int) -> tuple[int, int] | None:
     """The rows and columns that the patches lie in, if that can be told."""
     shape, side = source.get("shape", ()), math.isqrt(n_patches)
@@ -67,6 +67,9 @@ def revisit(
     """Each wanted sample's picture, and its heat maps, from 0 to 1, by space and atom."""
     from tqdm import tqdm
 
+    if job.inputs.texts:  # no picture to draw on
+        yield from ((sample, None, {}) for sample in wanted)
+        return
     saes = {name: sae for name, sae in saes.items() if sae.source["tokens"] != "flat"}
     reader, order, ends = copy.copy(job.reader), list(wanted), list[Tensor]()
     reader.choice, reader.notes = TokenChoice("patches"), {}

@@ -96,7 +96,7 @@ def _walk(model: nn.Module, ends: Tensor, device: torch.device, **options: Any) 
     change = middle / at_ends - 1 if at_ends else float("nan")
     return steps, {"ends": at_ends, "middle": middle, "change": change, "seconds": took}
 
-# %% ../../nbs/7_studies/717_mnist.ipynb #56b0f033
+# %% ../../nbs/7_studies/717_mnist.ipynb #a49302ed
 def mnist(
     data: Mapping[str, TensorDataset],
     *,
@@ -131,7 +131,7 @@ def mnist(
         pick_device(device),
         check_count("seed", seed, 0),
     )
-    options: dict[str, Any] = {"steps": check_count("stops", stops, 3), "n": check_count("n", n, 2)}
+    options: dict[str, Any] = {"stops": check_count("stops", stops, 3), "n": check_count("n", n, 2)}
     options["radius"], sharpness = (
         check_number("radius", radius),
         check_number("sharpness", sharpness),

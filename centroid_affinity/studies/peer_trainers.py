@@ -73,7 +73,7 @@ class Peer:
             self.excess = math.log(min(2, max(0.5, active / self.k)))
             self.log_weight = min(12, self.log_weight + 0.1 * self.excess)
 
-# %% ../../nbs/7_studies/724_peer_trainers.ipynb #6edea031
+# %% ../../nbs/7_studies/724_peer_trainers.ipynb #146ecbd3
 def _cut(margins: Tensor, active: float) -> Tensor:
     return largest(margins.reshape(1, -1), round(active * len(margins)))[0].min()
 
@@ -195,5 +195,5 @@ PEERS = (Sparsify, SaeLens, Overcomplete)
 def installed_peers() -> list[type[Peer]]:
     """The peers that can be imported, with a warning about the others."""
     if missing := [peer.name for peer in PEERS if not find_spec(peer.module)]:
-        warn(f"Not installed, and left out: {', '.join(missing)}. `make bench` installs them.")
+        warn(f"Not installed, and left out: {', '.join(missing)}. See the `peers` extra.")
     return [peer for peer in PEERS if peer.name not in missing]

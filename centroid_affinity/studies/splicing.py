@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 # %% auto #0
-__all__ = ['Splice', 'spliced_accuracy']
+__all__ = ['SplicedAccuracy', 'spliced_accuracy']
 
 # %% ../../nbs/7_studies/730_splicing.ipynb #314a3696
 _Change = Callable[[Tensor], Tensor]
@@ -133,7 +133,7 @@ def _pick_readout(readout: str, output: Tensor, classes: int) -> str:
 
 # %% ../../nbs/7_studies/730_splicing.ipynb #96b9344a
 @dataclass(frozen=True)
-class Splice:
+class SplicedAccuracy:
     """Held-out accuracy of the `original` model, `spliced`, and `zeroed` at the same place.
 
     `agreement` is the share of predictions that splicing leaves as they were.
@@ -164,7 +164,7 @@ def spliced_accuracy(
     precision: str = "float32",
     device: Device = None,
     seed: int = 0,
-) -> Splice:
+) -> SplicedAccuracy:
     """The model's accuracy on held-out images, with a component's output rebuilt by `dictionary`.
 
     `component` and `tokens` default to where the dictionary was fitted. `readout` is "logits",
@@ -203,4 +203,4 @@ def spliced_accuracy(
     truth = torch.tensor([label for _, label in test.imgs])
     original, spliced, zeroed = (float((guess == truth).double().mean()) for guess in found)
     agreement = float((found[0] == found[1]).double().mean())
-    return Splice(original, spliced, zeroed, agreement, readout)
+    return SplicedAccuracy(original, spliced, zeroed, agreement, readout)

@@ -146,7 +146,7 @@ def check_sizes(job: Extraction, expansion: float, k: int | None, steps: int | N
             )
         sae_size(width, expansion, None, k)
 
-# %% ../../nbs/7_studies/702_subject.ipynb #67ab6a56
+# %% ../../nbs/7_studies/702_subject.ipynb #af34794f
 MEASURED_ROWS = 20_000
 
 
@@ -169,7 +169,7 @@ class Split:
         return self.targets.of(self.samples)
 
     def row_targets(self) -> Targets:
-        return Targets(self.targets.names, self.targets.table, self.targets.index[self.rows.sample])
+        return self.targets[self.rows.sample]
 
     def measured(self, seed: int) -> Rows:
         """The rows that the cone metrics see."""

@@ -77,7 +77,7 @@ class Runner:
         bar = tqdm(cells, "Sweeping", leave=False, delay=1)
         return pd.DataFrame([self._line(cell, nulls) for cell in bar])
 
-# %% ../../nbs/7_studies/751_sweep.ipynb #f5d3ca4d
+# %% ../../nbs/7_studies/751_sweep.ipynb #d4fe9147
 def sweep(
     model: nn.Module | PathLike,
     data: Any,
@@ -87,6 +87,8 @@ def sweep(
     nulls: str = "codes",
     tokens: str | None = None,
     tokens_per_sample: int | None = None,
+    direction: Any = None,
+    sharpness: float | str | None = "auto",
     transform: Callable[[Any], Any] | None = None,
     word_model: PathLike = DEFAULT_MODEL,
     l1: float = 0.01,
@@ -109,9 +111,8 @@ def sweep(
         raise InputError("Name every component in grid, or leave component out for the default.")
     spaces, choice = [cell.space for cell in cells], TokenChoice(tokens, tokens_per_sample, seed)
     named: Any = components if components[0] else None
-    job = Extraction(
-        model, data, Request(named, spaces, choice, None, transform, precision), device
-    )
+    request = Request(named, spaces, choice, direction, transform, precision, sharpness)
+    job = Extraction(model, data, request, device)
     folder = None if out is None else make_folder(out)
     cache = cache or (folder and folder / "features")
     targets, _ = concepts_for(job, concepts, word_model, cache)
