@@ -112,3 +112,13 @@ def test_containment_has_a_direction():
     found = ca.containment(wide, narrow, l1=0).coverage
     assert found["reference in dictionary"] == pytest.approx(1, abs=1e-4)
     assert found["dictionary in reference"] == pytest.approx(1 / 4, abs=1e-4)
+
+
+def test_float32_reaches_the_tolerance_on_strongly_correlated_atoms():
+    draw = torch.Generator().manual_seed(0)
+    spectrum = 1 / torch.arange(1.0, 129)
+    atoms, targets = (torch.randn(n, 128, generator=draw) * spectrum for n in (768, 20))
+    targets *= spectrum  # as a concept's pattern is
+    rough = ca.cone_fit(atoms, targets, max_iterations=1000)  # so no exact finish can help
+    exact = ca.cone_fit(atoms.double(), targets.double())
+    assert rough.converged and torch.allclose(rough.residual.double(), exact.residual, atol=1e-4)

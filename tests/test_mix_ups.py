@@ -1,5 +1,8 @@
 """Slips that would give a plausible wrong number are caught, or give the right one."""
 
+import html
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -98,7 +101,12 @@ def test_a_sweeps_plot_keeps_the_default_setting():
 def test_an_audit_of_texts_has_an_explorer_and_says_that_it_is_directed(net):
     draw = np.random.default_rng(0)
     texts = ["".join(draw.choice(list(letters), 6)) for letters in ["abc", "cde"] * 30]
-    model = nn.Sequential(nn.Embedding.from_pretrained(torch.eye(5, 4)), net)
+
+    class Letters(nn.Sequential):
+        def forward(self, input_ids, attention_mask):
+            return super().forward(input_ids)
+
+    model = Letters(nn.Embedding.from_pretrained(torch.eye(5, 4)), net)
     result = ca.audit(
         model,
         (texts, [0, 1] * 30),
@@ -109,6 +117,6 @@ def test_an_audit_of_texts_has_an_explorer_and_says_that_it_is_directed(net):
         steps=20,
     )
     assert "given direction" in ca.pages.audit_summary(result).markup
-    assert '"src": null' in ca.pages.audit_explorer(result).markup
+    assert re.search(r'"src": ?null', html.unescape(ca.pages.audit_explorer(result).markup))
     with pytest.raises(ca.InputError, match="Did you mean 'centroids'"):
         result["centroid"]

@@ -23,16 +23,17 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ['ConeFit', 'cone_fit']
 
-# %% ../../nbs/5_cones/501_solver.ipynb #abcb6792
-def _violation(atoms: Tensor, targets: Tensor, l1: float, alpha: Tensor) -> Tensor:
-    gradient = l1 - 2 * (targets - alpha @ atoms) @ atoms.T
+# %% ../../nbs/5_cones/501_solver.ipynb #dc62923a
+def _gradient(atoms: Tensor, targets: Tensor, l1: float, alpha: Tensor) -> Tensor:
+    return l1 - 2 * (targets - alpha @ atoms) @ atoms.T
+
+
+def _violation(alpha: Tensor, gradient: Tensor) -> Tensor:
     return torch.minimum(alpha, gradient).abs().amax(1)
 
-# %% ../../nbs/5_cones/501_solver.ipynb #a2677283
+# %% ../../nbs/5_cones/501_solver.ipynb #d23d8125
 class _Admm:
-    def __init__(
-        self, atoms: Tensor, targets: Tensor, l1: float, rho: float, state: Tensor
-    ) -> None:
+    def __init__(self, atoms: Tensor, rho: float, state: Tensor) -> None:
         self.rho, self.state, self.is_wide = rho, state, len(atoms) > atoms.shape[1]
         gram = atoms.T @ atoms if self.is_wide else atoms @ atoms.T
         gram.diagonal().add_(rho)
@@ -41,23 +42,22 @@ class _Admm:
             self.operator = torch.linalg.solve_triangular(factor, atoms.T, upper=False)
         else:
             self.operator = rho * torch.cholesky_inverse(factor)
-        self.pull = (targets @ atoms.T - l1 / 2) / rho
 
-    def iterate(self, times: int) -> None:
+    def iterate(self, times: int, gradient: Tensor) -> None:
+        """Go on from the present solution, given the objective's gradient there."""
+        anchor = self.state.relu()
+        pull = gradient.div_(-2 * self.rho).sub_(anchor)
         for _ in range(times):
-            self.before, w = self.state, self.pull + self.state.abs()
+            self.before, w = self.state, self.state.abs().add_(pull)
             if self.is_wide:
-                ridge = w.addmm_(w @ self.operator.T, self.operator, alpha=-1)
+                change = w.addmm_(w @ self.operator.T, self.operator, alpha=-1)
             else:
-                ridge = w @ self.operator
-            self.state = self.before + 1.8 * (ridge - self.before.relu())  # over-relaxed
+                change = w @ self.operator
+            change += anchor - self.before.relu()
+            self.state = torch.add(self.before, change, alpha=1.8)  # over-relaxed
 
     def keep(self, targets: Tensor) -> None:
-        self.state, self.before, self.pull = (
-            self.state[targets],
-            self.before[targets],
-            self.pull[targets],
-        )
+        self.state, self.before = self.state[targets], self.before[targets]
 
     def better_rho(self) -> float:
         """The ρ at which the solution and the multiplier would be moving at the same pace."""
@@ -85,24 +85,26 @@ def _finish(atoms: Tensor, target: Tensor, l1: float, alpha: Tensor, tolerance: 
             return alpha
         in_play |= wanted
 
-# %% ../../nbs/5_cones/501_solver.ipynb #bcf2dfa6
+# %% ../../nbs/5_cones/501_solver.ipynb #a636c189
 def _iterate(
     atoms: Tensor, targets: Tensor, l1: float, tolerance: float, limit: int
 ) -> tuple[Tensor, Tensor]:
     alpha = targets.new_zeros(len(targets), len(atoms))
     left = torch.arange(len(targets), device=targets.device)
-    admm, done = _Admm(atoms, targets, l1, 0.5, alpha.clone()), 0
+    admm, done = _Admm(atoms, 0.5, alpha.clone()), 0
+    gradient = l1 - 2 * targets @ atoms.T
     while len(left) and done < limit:
         times = min(limit - done, 5 if 20 <= done < 50 else 10 if done < 100 else 25)
-        admm.iterate(times)
+        admm.iterate(times, gradient)
         done += times
-        alpha[left] = admm.state.relu()
-        unfinished = ~(_violation(atoms, targets[left], l1, admm.state.relu()) <= tolerance)
-        left = left[unfinished]
+        alpha[left] = found = admm.state.relu()
+        gradient = _gradient(atoms, targets[left], l1, found)
+        unfinished = ~(_violation(found, gradient) <= tolerance)
+        left, gradient = left[unfinished], gradient[unfinished]
         admm.keep(unfinished)
         if len(left) and done % 50 == 0 and not 0.5 < (rho := admm.better_rho()) / admm.rho < 2:
             state = admm.state.where(admm.state > 0, admm.state * admm.rho / rho)
-            admm = _Admm(atoms, targets[left], l1, rho, state)
+            admm = _Admm(atoms, rho, state)
     return alpha, left
 
 
@@ -116,7 +118,7 @@ def solve(
     d, v, rough = (values.double().cpu() for values in (atoms, targets[left], alpha[left]))
     exact = torch.stack([_finish(d, t, l1, a, tolerance) for t, a in zip(v, rough, strict=True)])
     alpha[left] = exact.to(alpha)
-    return alpha, int((_violation(d, v, l1, exact) > tolerance).sum())
+    return alpha, int((_violation(exact, _gradient(d, v, l1, exact)) > tolerance).sum())
 
 # %% ../../nbs/5_cones/501_solver.ipynb #8c527cd0
 def unit_rows(vectors: Tensor) -> Tensor:
