@@ -26,11 +26,8 @@ def cells(path, kind):
 
 def our_imports(code):
     nodes = [node for node in ast.walk(ast.parse(code)) if isinstance(node, ast.ImportFrom)]
-    return [
-        node.module.partition(".")[2]
-        for node in nodes
-        if node.module.startswith("centroid_affinity.")
-    ]
+    names = [f"{node.module}.{name.name}".split(".") for node in nodes for name in node.names]
+    return [".".join(parts[1:3]) for parts in names if parts[0] == "centroid_affinity"]
 
 
 def test_exported_code_imports_only_from_earlier_notebooks():
