@@ -68,3 +68,17 @@ def photos(tmp_path_factory):
             pixels = draw.integers(100, size=(20, 24, 3)) + 120 * np.eye(3)[channel]
             PIL.Image.fromarray(pixels.astype("uint8")).save(folder / colour / f"{n}.png")
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_vit(tmp_path_factory):
+    """The folder of a vision transformer with random weights and four patches."""
+    import timm
+
+    from centroid_affinity.core.devices import seeded
+
+    folder, sizes = tmp_path_factory.mktemp("vit"), {"patch_size": 80, "depth": 1, "embed_dim": 8}
+    with seeded(0):
+        vit = timm.create_model("test_vit", **sizes)
+    timm.models._hub.save_for_hf(vit, folder, model_args=sizes, safe_serialization=True)
+    return folder

@@ -15,6 +15,7 @@ import psutil
 import pytest
 from PIL import Image
 
+import centroid_affinity as ca
 from centroid_affinity.output.cli import main
 from centroid_affinity.output.parameters import parameters_of, read_report, report_notebooks
 
@@ -147,3 +148,38 @@ def test_mistakes_get_one_line_and_write_nothing(tmp_path, capsys, arguments, me
     assert main(["report", *arguments, "-o", str(tmp_path / "out")]) == 1
     said = capsys.readouterr().err
     assert message in said and said.count("\n") == 1 and not (tmp_path / "out").exists()
+
+
+def test_extract_and_train_under_torchrun(home):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+    def jobs(folder):
+        extract = ["extract", "nets:build", "mes photos", "--component", "1:3", "--batch-size", "8"]
+        train = ["train", f"{folder}/rows", "--k", "2", "--steps", "20", "--precision", "float32"]
+        return [*extract, "-o", f"{folder}/rows"], [*train, "-o", f"{folder}/sae"]
+
+    for alone, together in zip(jobs("one"), jobs("two"), strict=True):
+        assert main([*alone, "--device", "cpu"]) == 0
+        command = [*launch, "-m", "centroid_affinity", *together, "--device", "cpu"]
+        said = subprocess.check_output(command, text=True, timeout=600, env=loopback)
+        assert said.count(str(home / "two")) == 1
+    one, two = (ca.load(f"{folder}/rows")["centroids"].tensor() for folder in ("one", "two"))
+    assert len(one) == 80 and one.equal(two)
+    assert (ca.load("one/sae").atoms - ca.load("two/sae").atoms).abs().max() < 1e-4
+
+
+def test_benchmarks_report_at_a_small_size(tmp_path, tiny_vit):
+    page = ca.run_report("benchmarks", tmp_path, {"small": True, "model": tiny_vit})
+    lines = json.loads((tmp_path / "metrics.json").read_text())["metrics"]
+    for work in ("Extraction", "Centroids", "neuron_attribution", "TopK", "cone_fit", "partition"):
+        assert any(work in line["work"] for line in lines) and work in page.read_text("utf-8")
+
+
+def test_gpu_report_at_its_small_size(tmp_path, data_folder):
+    given = {"full": False, "imagenette": data_folder / "imagenette"}
+    page = ca.run_report("gpu", tmp_path, given).read_text("utf-8")
+    assert "tests no claim" in page
+    for name in ("polygons", "mnist", "dino", "circuit", "cones"):
+        assert len((tmp_path / f"{name}.csv").read_text("utf-8").splitlines()) > 1

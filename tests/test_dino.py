@@ -16,7 +16,6 @@ from scipy.spatial.distance import cdist
 from torchvision.datasets import Imagenette, utils
 
 import centroid_affinity as ca
-from centroid_affinity.core.devices import seeded
 from centroid_affinity.studies import dino_runs
 
 TINY = {"ks": [2], "seeds": 1, "expansion": 2, "steps": 10, "cls_steps": 10, "probe_tokens": 3}
@@ -38,23 +37,14 @@ def photographs(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    folder, sizes = tmp_path_factory.mktemp("vit"), {"patch_size": 80, "depth": 1, "embed_dim": 8}
-    with seeded(0):
-        vit = timm.create_model("test_vit", **sizes)
-    timm.models._hub.save_for_hf(vit, folder, model_args=sizes, safe_serialization=True)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def run(model, photographs, tmp_path_factory):
+def run(tiny_vit, photographs, tmp_path_factory):
     cache = tmp_path_factory.mktemp("cache")
-    return ca.experiments.dino(model, photographs, **TINY, timed_images=0, cache=cache), cache
+    return ca.experiments.dino(tiny_vit, photographs, **TINY, timed_images=0, cache=cache), cache
 
 
-def test_the_class_tokens_scores_follow_their_definitions(run, model, photographs):
+def test_the_class_tokens_scores_follow_their_definitions(run, tiny_vit, photographs):
     result, cache = run
-    features = ca.extract(model, photographs, tokens="cls", precision="auto")
+    features = ca.extract(tiny_vit, photographs, tokens="cls", precision="auto")
     stored = ca.load(cache / "features")
     rows = {space: stored[space][stored[space].position == 0] for space in stored.spaces}
     assert np.allclose(rows["activations"], features["activations"], atol=0.01)
@@ -78,15 +68,15 @@ def test_both_spaces_are_probed_on_the_same_few_tokens(run):
     assert not torch.isin(one.test.sample, one.train.sample).any()
 
 
-def test_a_second_run_trains_nothing(run, model, photographs, monkeypatch):
+def test_a_second_run_trains_nothing(run, tiny_vit, photographs, monkeypatch):
     result, cache = run
     monkeypatch.delattr(dino_runs, "fit_sae")
     options = {"timed_images": 0, "cache": cache, "features": cache / "features"}
-    again = ca.experiments.dino(model, photographs, **TINY, **options)
+    again = ca.experiments.dino(tiny_vit, photographs, **TINY, **options)
     pd.testing.assert_frame_equal(again.to_frame(), result.to_frame())
 
 
-def test_refusals(run, model, photographs):
+def test_refusals(run, tiny_vit, photographs):
     store, other = run[1] / "features", timm.create_model("test_vit")
     for changes, message in [
         ({"ks": []}, "ks is empty"),
@@ -99,7 +89,7 @@ def test_refusals(run, model, photographs):
         ({"features": store, "images_per_class": 3}, "images_per_class"),
     ]:
         with pytest.raises(ca.InputError, match=message):
-            ca.experiments.dino(**{"model": model, "data": photographs, **TINY, **changes})
+            ca.experiments.dino(**{"model": tiny_vit, "data": photographs, **TINY, **changes})
 
 
 @pytest.mark.parametrize(
@@ -114,8 +104,8 @@ def test_the_verdict_on_time_follows_the_timings(run, seconds, verdict):
     assert f">{verdict}<" in last_claim
 
 
-def test_the_report(model, photographs, tmp_path):
-    given = {"model": model, "data": photographs, "images_per_class": 6, "timed_images": 2}
+def test_the_report(tiny_vit, photographs, tmp_path):
+    given = {"model": tiny_vit, "data": photographs, "images_per_class": 6, "timed_images": 2}
     page = ca.run_report("dino", tmp_path, {**TINY, **given}).read_text("utf-8")
     metrics = json.loads((tmp_path / "metrics.json").read_text())["metrics"]
     assert (metrics["setting"]["training_images"], metrics["setting"]["held_out_images"]) == (

@@ -30,7 +30,7 @@ _SHOWN = {
     "f1": "F1",
 }
 
-# %% ../../nbs/8_output/803_audit_plots.ipynb #08dc7e96
+# %% ../../nbs/8_output/803_audit_plots.ipynb #4d73391a
 def calibration(table: pd.DataFrame, *, ax: Axes | None = None, colour: str = "C0") -> Axes:
     """Some rows of `calibrate`'s table: each observed score beside both nulls."""
     ax, places = axes(ax, 5, 1 + 0.3 * len(table)), range(len(table))
@@ -45,7 +45,7 @@ def calibration(table: pd.DataFrame, *, ax: Axes | None = None, colour: str = "C
     ax.set_ylim(len(table) - 0.5, -0.5)
     ax.grid(color="0.93")
     style = {"ncols": 3, "frameon": False, "handletextpad": 0.1, "columnspacing": 0.6}
-    ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.08), fontsize=9, **style)
+    ax.legend(loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=2, fontsize=9, **style)
     return ax
 
 
