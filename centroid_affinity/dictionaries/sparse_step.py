@@ -18,7 +18,7 @@ from torch import Tensor
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_dictionaries/401_sparse_step.ipynb #1cec7864
+# %% ../../nbs/4_dictionaries/401_sparse_step.ipynb #c10630be
 def ascending(keys: Tensor) -> Tensor:
     """Sorted whole numbers. On a CPU, NumPy's vectorised sort is many times faster than torch's."""
     return torch.from_numpy(np.sort(keys.numpy())) if keys.is_cpu else keys.sort().values
@@ -45,11 +45,12 @@ class Pattern:
 
     @cached_property
     def _by_atom(self) -> tuple[Tensor, Tensor, Tensor]:
+        # index_select, here and below, is four times as fast as square brackets.
         places = torch.arange(len(self.atom), device=self.atom.device)
         keys = ascending(self.atom << 32 | places)
         atom, order = keys >> 32, keys & (2**32 - 1)
         starts = torch.searchsorted(atom, torch.arange(self.n_atoms, device=atom.device))
-        return order, self.row[order], starts
+        return order, self.row.index_select(0, order), starts
 
     def times(self, values: Tensor, atoms: Tensor) -> Tensor:
         """`Z @ atoms`."""
@@ -59,15 +60,18 @@ class Pattern:
     def transposed_times(self, values: Tensor, x: Tensor) -> Tensor:
         """`Z.T @ x`."""
         order, row, starts = self._by_atom
-        return F.embedding_bag(row, x, starts, mode="sum", per_sample_weights=values[order])
+        values = values.index_select(0, order)
+        return F.embedding_bag(row, x, starts, mode="sum", per_sample_weights=values)
 
     def sampled(self, x: Tensor, atoms: Tensor) -> Tensor:
         """`(x @ atoms.T)[row, atom]`, which is the kernel behind `embedding_bag`'s own gradient."""
         kernel = torch.ops.aten._embedding_bag_per_sample_weights_backward
-        dots: Tensor = kernel(x, atoms, self.atom, self._row_starts, self.row, 0)
-        return dots
+        # Going atom by atom leaves the random reads to the batch, which is usually the smaller.
+        order, row, starts = self._by_atom
+        dots: Tensor = kernel(atoms, x, row, starts, self.atom.index_select(0, order), 0)
+        return torch.empty_like(dots).scatter_(0, order, dots)
 
-# %% ../../nbs/4_dictionaries/401_sparse_step.ipynb #28a2c571
+# %% ../../nbs/4_dictionaries/401_sparse_step.ipynb #a2936e20
 class _Decode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, atoms: Tensor, pattern: Pattern) -> Tensor:
@@ -101,7 +105,8 @@ def sparse_decode(values: Tensor, atoms: Tensor, pattern: Pattern) -> Tensor:
 
 def per_atom(numbers: Tensor, pattern: Pattern) -> Tensor:
     """`numbers[atom]`, seen as a layer whose one input is always 1."""
-    ones, values = numbers.new_ones(pattern.n_rows, 1), numbers.detach()[pattern.atom]
+    ones = numbers.new_ones(pattern.n_rows, 1)
+    values = numbers.detach().index_select(0, pattern.atom)
     attached: Tensor = _Linear.apply(numbers[:, None], ones, values, pattern)
     return attached
 
