@@ -66,6 +66,18 @@ def test_summary_quotes_the_results(result):
         assert space.calibration.verdict["r2_held_out"] in result.summary()[0][0]
 
 
+def test_too_few_rows_are_noted_and_two_failures_are_not_ranked(result, model, folder):
+    wide = ca.audit(model, folder, tokens="mean", expansion=4, steps=5)
+    assert any("64 atoms and only" in note for note in wide.notes)
+    assert not any("by heart" in note for note in result.notes)
+
+    scores = {"activations": -0.001, "centroids": -0.3}
+    for name, space in wide.spaces.items():
+        space.trained["r2_labels"] = scores[name]
+    verdict, figures = wide.summary()[2]
+    assert verdict.startswith("Neither") and "is 0.00 on activations" in figures
+
+
 def test_what_is_saved_opens_and_names_stay_text(result, tmp_path):
     result.save(tmp_path)
     rows = result.features["centroids"]

@@ -17,6 +17,7 @@ from centroid_affinity.dictionaries.autoencoder import Batch
 from centroid_affinity.dictionaries.fitting import FAMILIES, fit_family
 from centroid_affinity.dictionaries.matching_pursuit import _pursue_plainly, pursue
 from centroid_affinity.dictionaries.sparse_step import affine, largest
+from centroid_affinity.dictionaries.thresholds import _top_places
 
 TRAIN, TEST = (part.tensors[0].flatten(1) for part in digits().values())
 every_kind = pytest.mark.parametrize("kind", FAMILIES)
@@ -172,6 +173,16 @@ def test_largest_is_topk(c, k):
     values, columns = largest(scores, k)
     assert torch.equal(values.sort(descending=True).values, scores.topk(k).values)
     assert torch.equal(scores.gather(1, columns), values)
+
+
+@pytest.mark.parametrize(("n", "count"), [(50_021, 900), (97, 1), (64, 64), (1, 1)])
+@pytest.mark.parametrize("ties", [False, True])
+def test_a_batchs_top_places_are_topk(n, count, ties):
+    flat = torch.randn(n, generator=generator(0))
+    flat = flat.round() if ties else flat
+    places = _top_places(flat, count)
+    assert (places.diff() > 0).all()
+    assert torch.equal(flat[places].sort(descending=True).values, flat.topk(count).values)
 
 
 def test_the_fast_product_takes_any_layout():

@@ -19,7 +19,7 @@ from .topk import TopK
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_dictionaries/416_archetypal.ipynb #534ca196
+# %% ../../nbs/4_dictionaries/416_archetypal.ipynb #963bdbd3
 class _Mix(torch.autograd.Function):
     """`weights @ points` for fixed points, with the fast product in both passes."""
 
@@ -55,7 +55,9 @@ class Archetypal(TopK):
         return mixed + self._slack
 
     def _atoms_to_train(self, dtype: torch.dtype) -> Tensor:
-        atoms = F.normalize(self._mixtures(dtype), dim=1)
+        mixed = self._mixtures(dtype)
+        # F.normalize, with a backward pass of half the work.
+        atoms = mixed * (mixed * mixed).sum(1, keepdim=True).clamp(min=1e-24).rsqrt()
         self._decoder.copy_(atoms.detach())
         return atoms
 

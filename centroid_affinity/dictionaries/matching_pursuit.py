@@ -49,12 +49,16 @@ def pursue(r: Tensor, atoms: Tensor, k: int, dtype: torch.dtype) -> Tensor:
     height = len(r) if r.is_cuda else max(1, 2**20 // n_atoms)  # blocks that stay in the cache
     return torch.cat([_pursue_with_gram(block, gram, k) for block in scores.split(height)], dim=1)
 
-# %% ../../nbs/4_dictionaries/415_matching_pursuit.ipynb #901ead4f
+# %% ../../nbs/4_dictionaries/415_matching_pursuit.ipynb #11b09dba
 class MatchingPursuit(SparseAutoencoder):
     """`k` greedy rounds over unit atoms."""
 
     kind = "mp"
     _format_name = "sae/mp"
+
+    def _rates(self) -> dict[str, float]:
+        # With no encoder to keep in step, the atoms can move faster, and end with less error.
+        return {"_decoder": 3.0}
 
     def _rounds(self, z: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The final residual, and the dense codes."""

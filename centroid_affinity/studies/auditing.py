@@ -24,7 +24,7 @@ from .subject import check_sizes, concepts_for, noting
 # %% auto #0
 __all__ = ['audit']
 
-# %% ../../nbs/7_studies/706_audit.ipynb #f859973d
+# %% ../../nbs/7_studies/706_audit.ipynb #307536e8
 def audit(
     model: nn.Module | PathLike,
     data: Any,
@@ -71,6 +71,12 @@ def audit(
             space: audit_space(features[space], targets, options, l1, job.device, seed)
             for space in features.spaces
         }
+    n_rows = len(features[features.spaces[0]].split("train"))
+    if n_rows < (n_atoms := max(len(space.sae.atoms) for space in found.values())):
+        notes.append(
+            f"The SAE has {n_atoms:,} atoms and only {n_rows:,} training rows, which it can learn "
+            "by heart. Lower expansion, or get more rows: tokens=patches gives many for each image."
+        )
     described = features[features.spaces[0]].source
     setting |= {"component": described["component"], "tokens": described["tokens"]}
     if "centroids" in features and "sharpness" in (source := features["centroids"].source):

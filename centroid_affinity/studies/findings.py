@@ -47,7 +47,7 @@ def by_gap(gap: float, better: str, same: str, worse: str) -> str:
     """The phrase that fits a difference."""
     return better if gap > MARGIN else worse if gap < -MARGIN else same
 
-# %% ../../nbs/7_studies/705_findings.ipynb #19a05be3
+# %% ../../nbs/7_studies/705_findings.ipynb #ae7ecd5c
 _Spaces = Mapping[str, SpaceAudit]
 _Finding = tuple[str, str]
 
@@ -58,7 +58,7 @@ def _each(spaces: _Spaces, say: Callable[[SpaceAudit], str]) -> str:
 
 def _against_nulls(spaces: _Spaces, metric: str) -> tuple[str, str]:
     lines = {name: space.calibration.loc[metric] for name, space in spaces.items()}
-    figures = "{observed:.2f} on {0} (isotropic {isotropic:.2f}, covariance {covariance:.2f})"
+    figures = "{observed:z.2f} on {0} (isotropic {isotropic:z.2f}, covariance {covariance:z.2f})"
     return (
         together({name: line.verdict for name, line in lines.items()}),
         listed([figures.format(name, **line) for name, line in lines.items()]),
@@ -90,12 +90,14 @@ def _directions(spaces: _Spaces) -> _Finding:
 def _comparison(spaces: _Spaces) -> list[_Finding]:
     if not {"activations", "centroids"} <= spaces.keys():
         return []
-    gap = spaces["centroids"].trained["r2_labels"] - spaces["activations"].trained["r2_labels"]
-    verdict = by_gap(gap, "better than", "about as well as", "less well than")
-    r2 = _each(spaces, lambda space: f"{space.trained['r2_labels']:.2f}")
-    best = _each(spaces, lambda space: f"{space.trained['best_atom_correlation']:.2f}")
+    ours, theirs = (spaces[name].trained["r2_labels"] for name in ("centroids", "activations"))
+    verdict = by_gap(gap := ours - theirs, "better than", "about as well as", "less well than")
+    r2 = _each(spaces, lambda space: f"{space.trained['r2_labels']:z.2f}")
+    best = _each(spaces, lambda space: f"{space.trained['best_atom_correlation']:z.2f}")
     finding = (
-        f"Centroid atoms predict the concept labels {verdict} activation atoms.",
+        f"Centroid atoms predict the concept labels {verdict} activation atoms."
+        if max(ours, theirs) > MARGIN
+        else "Neither space's atoms predict the concept labels.",
         f"Held-out R² against the labels is {r2}, from one seed. A concept's best single atom "
         f"correlates with it at {best}, on average.",
     )
