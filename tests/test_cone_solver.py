@@ -9,6 +9,7 @@ from scipy.optimize import nnls
 from sklearn.linear_model import Lasso
 
 import centroid_affinity as ca
+from centroid_affinity.cones import solver
 
 
 def unit(vectors):
@@ -122,3 +123,20 @@ def test_float32_reaches_the_tolerance_on_strongly_correlated_atoms():
     rough = ca.cone_fit(atoms, targets, max_iterations=1000)  # so no exact finish can help
     exact = ca.cone_fit(atoms.double(), targets.double())
     assert rough.converged and torch.allclose(rough.residual.double(), exact.residual, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("l1", "is_sparse"), [(0.3, True), (0.22, True), (0.01, False)])
+def test_working_sets_solve_sparse_problems_and_pass_dense_ones_on(dtype, l1, is_sparse):
+    draw = np.random.default_rng(0)
+    atoms, targets = (unit(draw.normal(size=(n, 256))) for n in (600, 12))
+    lasso = Lasso(l1 / 512, positive=True, fit_intercept=False, tol=1e-12, max_iter=100_000)
+    expected = lasso.fit(atoms.T, targets.T).coef_
+    d, v = (torch.from_numpy(values.astype(dtype)) for values in (atoms, targets))
+    assert len(solver._in_working_sets(d, v, l1, 1e-5)[1]) == (0 if is_sparse else 12)
+    fit = ca.cone_fit(d, v, l1=l1)
+    alpha = fit.coefficients.numpy()
+    gap = objective(alpha, atoms, targets, l1) - objective(expected, atoms, targets, l1)
+    assert fit.converged and np.abs(gap).max() < 1e-6
+    if is_sparse:  # a dense solution lies in a flat valley, where only the objective is fixed
+        assert np.abs(alpha - expected).max() < 2e-4

@@ -13,6 +13,7 @@ from scipy.optimize import linear_sum_assignment
 import centroid_affinity as ca
 from centroid_affinity.core.devices import generator, seeded
 from centroid_affinity.data.digits import digits
+from centroid_affinity.dictionaries import sparse_step
 from centroid_affinity.dictionaries.autoencoder import Batch
 from centroid_affinity.dictionaries.fitting import FAMILIES, fit_family
 from centroid_affinity.dictionaries.matching_pursuit import _pursue_plainly, pursue
@@ -185,7 +186,9 @@ def test_a_batchs_top_places_are_topk(n, count, ties):
     assert torch.equal(flat[places].sort(descending=True).values, flat.topk(count).values)
 
 
-def test_the_fast_product_takes_any_layout():
+@pytest.mark.parametrize("onednn", [False, torch.backends.mkldnn.is_available()])
+def test_the_fast_product_takes_any_layout(onednn, monkeypatch):
+    monkeypatch.setattr(sparse_step, "_onednn_takes", lambda dtype: onednn)
     with seeded(0):
         x, weight, bias = torch.randn(30, 14).T[::2], torch.randn(30, 11).T, torch.randn(22)[::2]
     assert torch.allclose(affine(x, weight, bias), F.linear(x, weight, bias), atol=1e-5)

@@ -85,7 +85,43 @@ def _finish(atoms: Tensor, target: Tensor, l1: float, alpha: Tensor, tolerance: 
             return alpha
         in_play |= wanted
 
-# %% ../../nbs/5_cones/501_solver.ipynb #a636c189
+# %% ../../nbs/5_cones/501_solver.ipynb #0b5b8e42
+def _solve_small(gram: Tensor, h: Tensor, tolerance: float) -> Tensor:
+    """For each target, the `α ≥ 0` that minimises `αᵀ gram α − 2 αᵀh`, or one near it."""
+    rho, state = 0.5, torch.zeros_like(h := h[:, None])
+    inverse = torch.linalg.inv(gram + rho * torch.eye(gram.shape[1]).to(gram))
+    for _ in range(10):
+        for _ in range(10):
+            state += 1.8 * ((h + rho * state.abs()) @ inverse - state.relu())
+        alpha = state.relu()
+        if _violation(alpha[:, 0], 2 * (alpha @ gram - h)[:, 0]).max() <= tolerance / 2:
+            break
+    return alpha[:, 0]
+
+
+def _in_working_sets(
+    atoms: Tensor, targets: Tensor, l1: float, tolerance: float
+) -> tuple[Tensor, Tensor]:
+    """The coefficients, and the targets for which they are not finished."""
+    h, left = targets @ atoms.T - l1 / 2, torch.arange(len(targets), device=targets.device)
+    alpha, gradient = torch.zeros_like(h), -2 * h
+    for _ in range(3):
+        gradient[alpha[left] > 0] = -torch.inf
+        size = int((gradient < 0).sum(1).max() * 1.1) + 8
+        if size > min(atoms.shape) or len(left) * size**2 > len(atoms) * min(atoms.shape):
+            break  # the sets' Gram matrices would cost more than the shared one
+        chosen = gradient.topk(size, largest=False).indices
+        gram = torch.stack([(few := atoms.index_select(0, own)) @ few.T for own in chosen])
+        values = _solve_small(gram, h[left].gather(1, chosen), tolerance)
+        alpha[left] = found = torch.zeros_like(gradient).scatter_(1, chosen, values)
+        gradient = _gradient(atoms, targets[left], l1, found)
+        unfinished = ~(_violation(found, gradient) <= tolerance)
+        left, gradient = left[unfinished], gradient[unfinished]
+        if not len(left):
+            break
+    return alpha, left
+
+# %% ../../nbs/5_cones/501_solver.ipynb #00a86e5c
 def _iterate(
     atoms: Tensor, targets: Tensor, l1: float, tolerance: float, limit: int
 ) -> tuple[Tensor, Tensor]:
@@ -112,9 +148,15 @@ def solve(
     atoms: Tensor, targets: Tensor, l1: float, tolerance: float, limit: int | None
 ) -> tuple[Tensor, int]:
     """The coefficients for unit atoms and targets, and how many targets did not finish."""
-    alpha, left = _iterate(atoms, targets, l1, tolerance, limit or 300)
-    if limit or not len(left):
+    if limit:
+        alpha, left = _iterate(atoms, targets, l1, tolerance, limit)
         return alpha, len(left)
+    alpha, left = _in_working_sets(atoms, targets, l1, tolerance)
+    if len(left):
+        alpha[left], lingering = _iterate(atoms, targets[left], l1, tolerance, 300)
+        left = left[lingering]
+    if not len(left):
+        return alpha, 0
     d, v, rough = (values.double().cpu() for values in (atoms, targets[left], alpha[left]))
     exact = torch.stack([_finish(d, t, l1, a, tolerance) for t, a in zip(v, rough, strict=True)])
     alpha[left] = exact.to(alpha)
