@@ -105,3 +105,11 @@ def test_missing_and_mislabelled_files(tmp_path):
         ca.read_concepts(tmp_path / "absent.csv")
     with pytest.raises(ca.InputError, match="as a workbook"):
         read(tmp_path, CLEAN, "table.xlsx")
+
+
+@pytest.mark.parametrize(("name", "limit"), [("huge.csv", 200), ("huge.xlsx", 20)])
+def test_a_file_past_the_limit_is_refused_unread(tmp_path, name, limit):
+    with (tmp_path / name).open("wb") as file:
+        file.truncate((limit + 1) * 10**6)
+    with pytest.raises(ca.InputError, match=f"has {limit + 1} MB.*is {limit} MB"):
+        ca.read_concepts(tmp_path / name)

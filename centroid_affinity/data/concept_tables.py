@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ['read_concepts']
 
-# %% ../../nbs/2_data/204_concept_tables.ipynb #8e42bd04
+# %% ../../nbs/2_data/204_concept_tables.ipynb #15533f76
 def _text_grid(path: Path) -> pd.DataFrame:
     import pandas as pd
 
@@ -67,6 +67,13 @@ def _sheet_grid(path: Path) -> pd.DataFrame:
 def _grid(path: Path) -> pd.DataFrame:
     """The file's cells, trimmed, without empty rows and columns. Row labels count from 1."""
     is_workbook = path.suffix.lower() in (".xlsx", ".xlsm", ".xls", ".ods")
+    # As text, a table takes some 30 times its file's size in memory. A workbook is zipped.
+    megabytes, limit = path.stat().st_size / 1e6, 20 if is_workbook else 200
+    if megabytes > limit:
+        raise InputError(
+            f"{path} has {megabytes:,.0f} MB, and the limit for this kind of file is {limit} MB. "
+            "Key the table by class, drop some concepts, or pass a DataFrame as concepts."
+        )
     grid = (_sheet_grid if is_workbook else _text_grid)(path).fillna("").map(str.strip)
     grid.index += 1
     return grid.loc[(grid != "").any(axis=1), (grid != "").any(axis=0)]
