@@ -119,11 +119,11 @@ def sparse_linear(
     biases = per_atom(bias, pattern)
     return attached + (biases - biases.detach())
 
-# %% ../../nbs/4_dictionaries/401_sparse_step.ipynb #9db210a1
+# %% ../../nbs/4_dictionaries/401_sparse_step.ipynb #c1294287
 @cache
 def _onednn_takes(dtype: torch.dtype) -> bool:
     if dtype == torch.float32:
-        cpu = getattr(torch.cpu, "get_capabilities", dict)()  # older torch does not say
+        cpu: Any = getattr(torch.cpu, "get_capabilities", dict)()  # older torch does not say
         is_faster = "Intel" not in cpu.get("cpu_name", "")
     else:
         is_faster = dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()

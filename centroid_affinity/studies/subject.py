@@ -50,7 +50,7 @@ def noting(notes: list[str]) -> Iterator[None]:
             if warning.category is CentroidAffinityWarning:
                 notes.append(str(warning.message))
 
-# %% ../../nbs/7_studies/702_subject.ipynb #07192e40
+# %% ../../nbs/7_studies/702_subject.ipynb #6a54ca78
 def _labelled(samples: Samples) -> tuple[Tensor, Tensor]:
     """Masks of the labelled training images and of the labelled held-out ones."""
     labels, held_out = torch.tensor(samples.labels), samples.in_split("held_out")
@@ -69,13 +69,21 @@ def _labelled(samples: Samples) -> tuple[Tensor, Tensor]:
     return train, test
 
 
+def _in_words(classes: list[str]) -> list[str]:
+    """The classes' names. ImageNet's folders, such as n03000684, get their meaning too."""
+    from timm.data import ImageNetInfo
+
+    meanings = ImageNetInfo().label_descriptions(as_dict=True)
+    return [f"{meanings[c].partition(',')[0]} ({c})" if c in meanings else c for c in classes]
+
+
 def _given(concepts: Any, samples: Samples, cub: Path | None) -> tuple[Targets, str]:
     if concepts is None and cub and (cub / "attributes").is_dir():
         return join_samples(cub_concepts(cub), samples), "CUB's attributes"
     if concepts is None:
         one_hot = torch.eye(len(samples.classes))
         origin = "the classes, as no concept table was given"
-        return Targets(samples.classes, one_hot, torch.tensor(samples.labels)), origin
+        return Targets(_in_words(samples.classes), one_hot, torch.tensor(samples.labels)), origin
     if isinstance(concepts, str | os.PathLike):
         return join_samples(read_concepts(concepts), samples), Path(concepts).name
     if not hasattr(concepts, "columns"):
