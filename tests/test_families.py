@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
+from sklearn.decomposition import PCA
 
 import centroid_affinity as ca
 from centroid_affinity.core.devices import generator, seeded
@@ -166,6 +167,14 @@ def test_sparse_gradients_equal_dense_autograd(kind):
     assert usage.sum() == 8 * 64 if kind == "batchtopk" else torch.equal(usage.long(), active)
     for ours, theirs in zip(torch.autograd.grad(loss, learned), dense, strict=True):
         assert theirs.any() and torch.allclose(ours, theirs, rtol=1e-8, atol=1e-10)
+
+
+def test_revivals_do_not_wreck_a_dictionary_with_more_atoms_than_rows():
+    rows = TRAIN[:300]
+    sae = ca.fit_sae(rows, k=16, n_atoms=1024, steps=150)
+    pca = PCA(8).fit(rows.numpy())
+    error = (pca.inverse_transform(pca.transform(TEST.numpy())) - TEST.numpy()) ** 2
+    assert (sae(TEST) - TEST).square().sum() < error.sum()
 
 
 @pytest.mark.parametrize(("c", "k"), [(7680, 32), (97, 3), (512, 1), (64, 64), (1, 1)])

@@ -17,7 +17,7 @@ from .sparse_step import affine
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_dictionaries/420_trainer.ipynb #929c3801
+# %% ../../nbs/4_dictionaries/420_trainer.ipynb #19e302da
 @dataclass(frozen=True)
 class Plan:
     """Everything about a run but its data and its model."""
@@ -77,6 +77,11 @@ class Trainer:
         self.done += 1
         return loss.detach()
 
+    def _error(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The codes, and what they leave of the targets."""
+        codes = self.sae._codes(batch.z)
+        return codes, batch.target - affine(codes, self.sae.atoms.T, self.sae._offset)
+
     @torch.no_grad()
     def revive(self, x: Tensor, y: Tensor | None = None) -> None:
         """Move the atoms that went unused to the worst of these rows, and open a new window."""
@@ -86,10 +91,17 @@ class Trainer:
             return
         enough = max(256, 8 * len(dead))
         batch = self.batch(x[:enough], y if y is None else y[:enough])
-        codes = sae._codes(batch.z)
-        error = batch.target - affine(codes, sae.atoms.T, sae._offset)
+        codes, error = self._error(batch)
         worst = error.norm(dim=1).topk(len(dead)).indices
-        sae._revive(dead, batch.z[worst], error[worst], codes[worst])
+        allowed = 1.5 * error.square().sum() + 0.05 * batch.target.square().sum()
+        kept = {name: value.clone() for name, value in sae.state_dict().items()}
+        while len(dead):
+            sae._revive(dead, batch.z[worst], error[worst], codes[worst])
+            if self._error(batch)[1].square().sum() <= allowed:
+                break
+            # New atoms that are alike fire together, and overshoot. Fewer of them may do.
+            sae.load_state_dict(kept)
+            dead, worst = dead[: len(dead) // 4], worst[: len(dead) // 4]
         for name, parameter in self.learned.items():
             if name != "_offset":
                 # Adam divides by the size of past gradients, which a dead atom has not had.
