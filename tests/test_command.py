@@ -161,7 +161,7 @@ def test_extract_and_train_under_torchrun(home):
         return [*extract, "-o", f"{folder}/rows"], [*train, "-o", f"{folder}/sae"]
 
     for alone, together in zip(jobs("one"), jobs("two"), strict=True):
-        assert main([*alone, "--device", "cpu"]) == 0
+        subprocess.run([COMMAND, *alone, "--device", "cpu"], check=True, timeout=600)
         command = [*launch, "-m", "centroid_affinity", *together, "--device", "cpu"]
         said = subprocess.check_output(command, text=True, timeout=600, env=loopback)
         assert said.count(str(home / "two")) == 1
