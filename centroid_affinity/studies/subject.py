@@ -50,7 +50,7 @@ def noting(notes: list[str]) -> Iterator[None]:
             if warning.category is CentroidAffinityWarning:
                 notes.append(str(warning.message))
 
-# %% ../../nbs/7_studies/702_subject.ipynb #6a54ca78
+# %% ../../nbs/7_studies/702_subject.ipynb #0e18897b
 def _labelled(samples: Samples) -> tuple[Tensor, Tensor]:
     """Masks of the labelled training images and of the labelled held-out ones."""
     labels, held_out = torch.tensor(samples.labels), samples.in_split("held_out")
@@ -71,6 +71,8 @@ def _labelled(samples: Samples) -> tuple[Tensor, Tensor]:
 
 def _in_words(classes: list[str]) -> list[str]:
     """The classes' names. ImageNet's folders, such as n03000684, get their meaning too."""
+    if not any(name[:1] == "n" and name[1:].isdigit() for name in classes):
+        return classes  # without the seconds that importing timm takes
     from timm.data import ImageNetInfo
 
     meanings = ImageNetInfo().label_descriptions(as_dict=True)
