@@ -46,6 +46,18 @@ def test_objective_is_as_low_as_lassos(seed, l1):
         assert (objective(alpha, atoms, targets, l1) <= expected + slack).all()
 
 
+@pytest.mark.parametrize(("dtype", "slack"), [(np.float64, 1e-7), (np.float32, 1e-4)])
+def test_many_targets_in_the_span_of_a_few_atoms(dtype, slack):
+    draw = np.random.default_rng(0)
+    atoms, targets = (unit(draw.normal(size=(n, 40)) * 0.9 ** np.arange(40)) for n in (9, 60))
+    atoms[1], atoms[2] = atoms[0], 0  # a span with fewer dimensions than atoms
+    lasso = Lasso(0.01 / 80, positive=True, fit_intercept=False, tol=1e-12, max_iter=200_000)
+    expected = lasso.fit(atoms.T, targets.T).coef_ @ atoms
+    fit = ca.cone_fit(atoms.astype(dtype), targets.astype(dtype))
+    assert fit.converged and np.allclose(fit.coefficients.numpy() @ atoms, expected, atol=slack)
+    assert np.allclose(fit.residual, np.linalg.norm(targets - expected, axis=1), atol=slack)
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_projection_is_scipys(seed):
     atoms, targets = problem(seed)

@@ -121,7 +121,12 @@ def _in_working_sets(
             break
     return alpha, left
 
-# %% ../../nbs/5_cones/501_solver.ipynb #00a86e5c
+# %% ../../nbs/5_cones/501_solver.ipynb #dacb4bd1
+def _in_span(atoms: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    basis, triangle = torch.linalg.qr(atoms.double().T)
+    return triangle.T.to(atoms), targets @ basis.to(targets)
+
+
 def _iterate(
     atoms: Tensor, targets: Tensor, l1: float, tolerance: float, limit: int
 ) -> tuple[Tensor, Tensor]:
@@ -148,6 +153,8 @@ def solve(
     atoms: Tensor, targets: Tensor, l1: float, tolerance: float, limit: int | None
 ) -> tuple[Tensor, int]:
     """The coefficients for unit atoms and targets, and how many targets did not finish."""
+    if 2 * len(atoms) <= min(targets.shape):
+        atoms, targets = _in_span(atoms, targets)
     if limit:
         alpha, left = _iterate(atoms, targets, l1, tolerance, limit)
         return alpha, len(left)
