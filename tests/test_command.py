@@ -16,8 +16,13 @@ import pytest
 from PIL import Image
 
 import centroid_affinity as ca
-from centroid_affinity.output.cli import main
-from centroid_affinity.output.parameters import parameters_of, read_report, report_notebooks
+from centroid_affinity.output.cli import _from_file, main
+from centroid_affinity.output.parameters import (
+    checked_parameters,
+    parameters_of,
+    read_report,
+    report_notebooks,
+)
 
 COMMAND = str(Path(sys.executable).with_name("centroid-affinity"))
 NETS = """
@@ -148,6 +153,27 @@ def test_mistakes_get_one_line_and_write_nothing(tmp_path, capsys, arguments, me
     assert main(["report", *arguments, "-o", str(tmp_path / "out")]) == 1
     said = capsys.readouterr().err
     assert message in said and said.count("\n") == 1 and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        "data: été\nk: 4\nsteps: ~\n".encode(),
+        "data: été\r\nk: '4'\r\nsteps:\r\n".encode("utf-8-sig"),
+        "data: été\nk: 4  # few\nsteps: null".encode("utf-16"),
+        "data:\xa0été\nk:\xa04\nsteps: None".encode(),
+    ],
+)
+def test_yaml_as_people_save_it(tmp_path, saved):
+    (tmp_path / "p.yaml").write_bytes(saved)
+    given = checked_parameters("audit", _from_file(tmp_path / "p.yaml"))
+    assert given == {"data": "été", "k": 4, "steps": None}
+
+
+def test_empty_yaml_does_not_run_the_defaults(tmp_path, capsys):
+    (tmp_path / "p.yaml").touch()
+    assert main(["report", "audit", "-f", str(tmp_path / "p.yaml"), "-o", str(tmp_path)]) == 1
+    assert "must hold lines" in capsys.readouterr().err
 
 
 def test_extract_and_train_under_torchrun(home):

@@ -19,7 +19,7 @@ from .runner import run_report
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/8_output/854_cli.ipynb #41f2b613
+# %% ../../nbs/8_output/854_cli.ipynb #7d943039
 def _describe(name: str) -> str:
     notebook = read_report(name)
     purpose = next(line[2:] for line in notebook.cells[0].source.splitlines() if line[:2] == "> ")
@@ -31,8 +31,10 @@ def _from_file(path: Path) -> dict[str, Any]:
     import yaml
 
     try:
+        # Text copied from a page has no-break spaces, which YAML does not take for spaces.
+        text = path.read_bytes().replace(":\N{NO-BREAK SPACE}".encode(), b": ")
         # Every value is read as text, and later takes its parameter's type.
-        content = yaml.load(path.read_bytes(), yaml.BaseLoader) or {}
+        content = yaml.load(text, yaml.BaseLoader)
     except (OSError, yaml.YAMLError) as error:
         raise InputError(f"Cannot read the parameters in {path}: {error}") from error
     if not isinstance(content, dict):

@@ -36,7 +36,7 @@ def read_report(name: str) -> Any:
     check_choice("report", name, report_notebooks())
     return nbformat.read(report_notebooks()[name], as_version=4)
 
-# %% ../../nbs/8_output/850_parameters.ipynb #7b24ff16
+# %% ../../nbs/8_output/850_parameters.ipynb #e810fa89
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -63,7 +63,7 @@ class Parameter:
     def convert(self, value: Any) -> Any:
         optional = self.kind.startswith("Optional[")
         kind = self.kind[9:-1] if optional else self.kind
-        if optional and str(value).lower() in ("none", "null", ""):
+        if optional and str(value).lower() in ("none", "null", "~", ""):
             return None
         try:
             return _convert(value, kind)
