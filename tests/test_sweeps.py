@@ -8,6 +8,8 @@ import torch
 
 import centroid_affinity as ca
 from centroid_affinity.studies import trials
+from centroid_affinity.studies.cone_claims import cone_claims, space_finding
+from centroid_affinity.studies.cones_experiment import ConesResult
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +79,48 @@ def test_a_bad_grid_is_refused_at_once(subject, tmp_path, grid, message):
     with pytest.raises(ca.InputError, match=message):
         ca.sweep(*subject, grid=grid, out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_two_models_of_one_name_keep_their_own_layers_and_sizes(subject):
+    def network(*widths):
+        torch.manual_seed(0)
+        layers = [torch.nn.Sequential(torch.nn.Linear(*w), torch.nn.ReLU()) for w in widths]
+        return torch.nn.Sequential(torch.nn.Flatten(), *layers)
+
+    models = [network((64, 16), (16, 48)), network((64, 24), (24, 8))]
+    small = {"kinds": ["topk"], "sparsities": [0.005], "expansions": [2], "steps": 20, "seeds": 1}
+    result = ca.experiments.cones(models, *subject[1:], components=["1", "2"], **small)
+    assert result.models == ["Sequential (1)", "Sequential (2)"]
+    assert list(result.of("layer").n_atoms) == [32, 32, 96, 96, 48, 48, 16, 16]
+
+
+def test_claims_follow_each_models_own_depth():
+    lines = [
+        ("deep", "b.2", 0.1),
+        ("deep", "b.5", 0.2),
+        ("deep", "b.11", 0.3),
+        ("shallow", "b.1", 0.1),
+        ("shallow", "b.2", 0.4),
+    ]
+    cells = pd.DataFrame(lines, columns=["model", "component", "score"])
+    cells = cells.assign(**dict.fromkeys(["coverage", "r2", "f1", "r2_labels"], cells.score))
+    cells = cells.assign(error=None, r2_saturated=False, steps=1, k=1, n_atoms=1, kind="topk")
+    both = [cells.assign(space="activations"), cells.assign(space="centroids", r2_labels=0.9)]
+    others = [both[0].assign(study=name) for name in ("sanity", "family", "sparsity", "expansion")]
+    table = pd.concat([pd.concat(both).assign(study="layer"), *others], ignore_index=True)
+    result = ConesResult(table, {}, [])
+    assert cone_claims(result)[-1][1:] == ("So in 6 of 6 cases.", True)
+    assert (
+        "0.90 against 0.30 on deep and 0.90 against 0.40 on shallow" in space_finding(result)[0][1]
+    )
+
+
+def test_a_saturated_r2_is_marked(subject):
+    grid = {"component": "mlp", "expansion": [1, 40], "steps": 0}
+    grid["k"] = ca.extract(*subject[:2], "mlp")["activations"].width
+    with pytest.warns(ca.CentroidAffinityWarning, match="r2_saturated"):
+        table = ca.sweep(*subject, grid=grid, nulls="none")
+    assert list(table.r2_saturated) == [False, True] and table.r2[1] > 0.999
 
 
 def test_cones_report(tmp_path):

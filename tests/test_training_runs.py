@@ -52,7 +52,7 @@ def test_a_full_disk_loses_only_the_last_checkpoint(kind, tmp_path, monkeypatch)
         if next(calls) >= 2 * 13:  # two files to a checkpoint
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+    with monkeypatch.context() as patch, pytest.raises(ca.InputError, match=r"No space.*again"):
         patch.setattr(training, "_SECONDS_BETWEEN_CHECKPOINTS", -1)
         patch.setattr(os, "fsync", fsync)
         ca.fit_sae(TRAIN, kind, out=tmp_path, **options)

@@ -19,7 +19,8 @@ from centroid_affinity.concepts.bottleneck import (
 )
 from .joining import Targets
 from .scoring import check_bottleneck
-from ..core.devices import generator, own_modes
+from ..core.devices import Device, generator, own_modes
+from ..core.dictionary import placed
 from ..core.errors import InputError, check_choice, check_count
 from ..core.rows import Matrix, Rows, as_rows
 
@@ -65,6 +66,7 @@ def intervention_curve(
     order: str = "random",
     *,
     counts: Iterable[int] | None = None,
+    device: Device = None,
     seed: int = 0,
 ) -> pd.DataFrame:
     """The `accuracy` as more concepts of each row are `corrected` to their values in `concepts`.
@@ -77,7 +79,7 @@ def intervention_curve(
     check_bottleneck(cbm)
     check_probabilities(cbm)
     check_choice("order", order, ORDERS)
-    rows, size = as_rows(x, at_least=1), len(cbm.names)
+    cbm, rows, size = placed(cbm, device), as_rows(x, at_least=1), len(cbm.names)
     counts = even_counts(size) if counts is None else counts
     steps = [check_count("counts", n, 0) for n in counts] if isinstance(counts, Iterable) else []
     if not steps or max(steps) > size:

@@ -17,6 +17,8 @@ from centroid_affinity.concepts.bottleneck import (
     class_labels,
     set_values,
 )
+from ..core.devices import Device
+from ..core.dictionary import placed
 from ..core.errors import InputTypeError
 from ..core.rows import Matrix, as_rows
 
@@ -58,7 +60,7 @@ def score_concept(guesses: Tensor, values: Tensor) -> tuple[float, float, int, i
 
 # %% ../../nbs/6_concepts/607_scoring.ipynb #fe979e4b
 def evaluate_cbm(
-    cbm: ConceptBottleneck, x: Matrix, labels: Any, concepts: Any = None
+    cbm: ConceptBottleneck, x: Matrix, labels: Any, concepts: Any = None, *, device: Device = None
 ) -> BottleneckScores:
     """The class `accuracy` on the rows of `x`, and with true `concepts` the mean `auc` and `f1`.
 
@@ -67,7 +69,7 @@ def evaluate_cbm(
     import pandas as pd
 
     check_bottleneck(cbm)
-    rows, lines = as_rows(x, at_least=1), {}
+    cbm, rows, lines = placed(cbm, device), as_rows(x, at_least=1), {}
     y = class_labels(cbm, labels, len(rows))
     if concepts is not None:
         check_probabilities(cbm)

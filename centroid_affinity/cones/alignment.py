@@ -156,9 +156,14 @@ class Yardstick:
         )
 
 
+def is_saturated(n_atoms: int, dead_share: float, n_rows: int) -> bool:
+    """Whether Eq. 10 has as many live atoms to fit with as rows to fit."""
+    return round(n_atoms * (1 - dead_share)) + 1 >= n_rows
+
+
 def warn_if_saturated(dictionary: Dictionary, dead_share: float, n_rows: int) -> None:
-    """Say when Eq. 10 has more atoms to fit with than rows to fit."""
-    if (live := round(len(dictionary.atoms) * (1 - dead_share))) + 1 >= n_rows:
+    if is_saturated(len(dictionary.atoms), dead_share, n_rows):
+        live = round(len(dictionary.atoms) * (1 - dead_share))
         warn(
             f"There are {live} live atoms and only {n_rows} rows, so r2 can be 1 even on noise. "
             "Read r2_held_out, or use more rows."

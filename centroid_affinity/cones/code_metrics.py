@@ -17,8 +17,8 @@ from torch import Tensor
 from .code_statistics import Regressions, Sums, regress
 from .many_atoms import regress_in_place
 from .matching import agreement, match_entropy
-from ..core.devices import generator
-from ..core.dictionary import Dictionary, encoded_batches
+from ..core.devices import check_memory, generator
+from ..core.dictionary import Dictionary, encoded_batches, placed
 from ..core.errors import InputError
 from ..core.rows import Rows
 
@@ -38,7 +38,8 @@ class Codes:
     def __init__(
         self, name: str, source: Dictionary | Tensor, rows: Rows, device: torch.device
     ) -> None:
-        self.source, self.rows, self.device = source, rows, device
+        self.rows, self.device = rows, device
+        self.source = source if isinstance(source, Tensor) else placed(source, device)
         self.width = source.shape[1] if isinstance(source, Tensor) else len(source.atoms)
         everything = torch.arange(len(rows))
         if len(rows) * self.width <= 2**24:
@@ -70,6 +71,12 @@ def _regressions(z: Codes, y: Codes, seed: int) -> Regressions:
     samples, sample = z.rows.sample.unique(return_inverse=True)
     fold_of = (torch.randperm(len(samples), generator=generator(seed)) % 5)[sample]
     n, n_live, basis = len(fold_of), int(z.varies.sum()), None
+    check_memory(
+        12 * n_live * ((n_live if n > _MANY else 2 * n) + y.width),
+        z.device,
+        f"Comparing {n_live:,} live atoms with {y.width:,} concepts on {n:,} rows",
+        f"Use fewer atoms, or at most {_MANY:,} rows.",
+    )
     if n < n_live and n <= _MANY:
         # A rotation changes neither regression, and the codes span at most a direction per row.
         basis = torch.linalg.qr(z.at(torch.arange(n))[:, z.varies].double().T).Q

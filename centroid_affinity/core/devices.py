@@ -39,6 +39,21 @@ def pick_device(device: Device = None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if chosen.index is None else chosen
 
 
+def check_memory(needed: float, device: torch.device, work: str, remedy: str) -> None:
+    """Refuse work that needs more bytes than the device has."""
+    import psutil
+
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    else:
+        memory = psutil.virtual_memory().total
+    if needed > memory:
+        raise InputError(
+            f"{work} needs about {needed / 1e9:,.1f} GB, and {device} has {memory / 1e9:,.1f} GB. "
+            + remedy
+        )
+
+
 def _has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)

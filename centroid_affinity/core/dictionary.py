@@ -5,15 +5,16 @@
 # %% ../../nbs/0_core/005_dictionary.ipynb #10ade41e
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from .devices import own_modes, seeded
+from .devices import Device, own_modes, pick_device, seeded
 from .errors import FormatError, InputError, as_matrix, warn
 from centroid_affinity.core.files import (
     PathLike,
@@ -114,6 +115,18 @@ def check_rows(dictionary: Dictionary, rows: Rows) -> None:
                 f"This dictionary was fitted on another {noun} ({fitted.get(noun)!r}) than these "
                 f"rows come from ({given.get(noun)!r}), so its codes for them may mean nothing."
             )
+
+
+_Kind = TypeVar("_Kind", bound=Dictionary)
+
+
+def placed(dictionary: _Kind, device: Device) -> _Kind:
+    """The dictionary on a device, as a copy if need be: the user's own stays where it is."""
+    where = pick_device(device)
+    # A wrapped encoder is someone else's function, which runs where its own weights are.
+    if dictionary.atoms.device == where or getattr(dictionary, "kind", None) == "wrapped":
+        return dictionary
+    return copy.deepcopy(dictionary).to(where)
 
 
 def encoded_batches(dictionary: Dictionary, rows: Rows) -> Iterator[tuple[Tensor, Tensor]]:

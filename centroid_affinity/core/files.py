@@ -54,6 +54,18 @@ def write_atomically(path: Path, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
+@contextmanager
+def resumable_writing(folder: Path, kept: str) -> Iterator[None]:
+    """Turn a full disk, in a job that can go on later, into advice."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {folder}: {error.strerror or error}. Make room there and run again "
+            f"with the same out, which keeps {kept}."
+        ) from error
+
+
 def write_json(path: Path, content: Any) -> None:
     """Write readable, strictly valid JSON, atomically."""
     write_atomically(path, json.dumps(content, indent=1, allow_nan=False).encode() + b"\n")

@@ -89,7 +89,8 @@ class DictionaryTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
 
     def score(self, X: Any, y: Any = None) -> float:
         check_is_fitted(self, "dictionary_")
-        return evaluate(self.dictionary_, self._rows(X, reset=False)).explained_variance
+        rows = self._rows(X, reset=False)
+        return evaluate(self.dictionary_, rows, device=self.device).explained_variance
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -13,8 +13,14 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ..core.devices import own_modes
-from ..core.dictionary import Dictionary, check_rows, encoded_batches, is_transcoder
+from ..core.devices import Device, own_modes
+from centroid_affinity.core.dictionary import (
+    Dictionary,
+    check_rows,
+    encoded_batches,
+    is_transcoder,
+    placed,
+)
 from ..core.errors import InputError, InputTypeError
 from ..core.rows import Matrix, Rows, as_rows, moments
 
@@ -68,11 +74,11 @@ class Evaluation:
         return pd.Series(numbers).to_frame("value")
 
 
-def evaluate(dictionary: Dictionary, x: Matrix) -> Evaluation:
+def evaluate(dictionary: Dictionary, x: Matrix, *, device: Device = None) -> Evaluation:
     """Explained variance, active atoms per row, dead atoms and firing, streamed over `x`."""
     check_dictionary("dictionary", dictionary)
     refuse_transcoder(dictionary)
-    rows = as_rows(x, at_least=2)
+    dictionary, rows = placed(dictionary, device), as_rows(x, at_least=2)
     check_rows(dictionary, rows)
     spread = len(rows) * float(moments(rows)[1].sum())
     if spread == 0:
@@ -98,13 +104,15 @@ def whole_samples(rows: Rows, size: int = 4096) -> Iterator[Tensor]:
     return iter(order.tensor_split(ends[:-1][(ends // size).diff() > 0]))
 
 # %% ../../nbs/4_dictionaries/450_evaluation.ipynb #5ced6c34
-def pooled_codes(dictionary: Dictionary, x: Matrix, how: str = "mean") -> Tensor:
+def pooled_codes(
+    dictionary: Dictionary, x: Matrix, how: str = "mean", *, device: Device = None
+) -> Tensor:
     """Each sample's codes, pooled over its rows by "mean", "max" or "sum".
 
     The result is `[samples, atoms]`, in the order of `x.sample.unique()`.
     """
     check_dictionary("dictionary", dictionary)
-    rows = as_rows(x, at_least=1)
+    dictionary, rows = placed(dictionary, device), as_rows(x, at_least=1)
     check_rows(dictionary, rows)
     parts: list[Rows] = [rows[part] for part in whole_samples(rows)]
     return torch.cat([part.pool(dictionary.encode(part.tensor()), how) for part in parts])

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ..core.dictionary import Dictionary, check_rows
+from ..core.devices import Device
+from ..core.dictionary import Dictionary, check_rows, placed
 from ..core.errors import InputError, as_tensor, check_count
 from ..core.rows import Matrix, Rows, as_rows, samples_of
 from .evaluation import check_dictionary, whole_samples
@@ -39,7 +40,7 @@ def _best_rows(part: Rows, codes: Tensor, index: Tensor) -> tuple[Tensor, Tensor
 
 # %% ../../nbs/4_dictionaries/453_examples.ipynb #778c25f6
 def top_examples(
-    dictionary: Dictionary, x: Matrix, n: int = 8, *, atoms: Any = None
+    dictionary: Dictionary, x: Matrix, n: int = 8, *, atoms: Any = None, device: Device = None
 ) -> pd.DataFrame:
     """The `n` samples of `x` in which each atom is strongest, for all atoms or those listed.
 
@@ -52,7 +53,7 @@ def top_examples(
     check_dictionary("dictionary", dictionary)
     rows, n = as_rows(x, at_least=1), check_count("n", n)
     check_rows(dictionary, rows)
-    n_atoms = len(dictionary.atoms)
+    dictionary, n_atoms = placed(dictionary, device), len(dictionary.atoms)
     chosen = as_indices("atoms", range(n_atoms) if atoms is None else atoms, n_atoms)
     top, places = torch.zeros(0, len(chosen)), torch.zeros(0, len(chosen), dtype=torch.long)
     for index in whole_samples(rows, max(1, min(4096, 2**23 // n_atoms))):

@@ -14,6 +14,7 @@ import torch
 
 from centroid_affinity.core.devices import (
     Device,
+    check_memory,
     generator,
     own_modes,
     pick_device,
@@ -77,22 +78,13 @@ def _window(n: int, steps: int, batch_size: int, rows_per_use: float) -> int:
 def _check_fits(
     family: type[SparseAutoencoder], size: dict[str, int], batch_size: int, device: torch.device
 ) -> None:
-    import psutil
 
     n_atoms, width = size["n_atoms"], size["width"]
     per_atom = width + size.get("out_width", width) + (family is Archetypal) * min(n_atoms, 4096)
     per_row = 2 * n_atoms + (4 * size["k"] if family is MatchingPursuit else 6) * width
     needed = 4 * (5 * n_atoms * per_atom + batch_size * per_row)
-    if device.type == "cuda":
-        memory = torch.cuda.get_device_properties(device).total_memory
-    else:
-        memory = psutil.virtual_memory().total
-    if needed > memory:
-        raise InputError(
-            f"Training {n_atoms:,} atoms of width {width:,} in batches of {batch_size:,} needs "
-            f"about {needed / 1e9:,.1f} GB, and {device} has {memory / 1e9:,.1f} GB. "
-            "Lower n_atoms, expansion or batch_size."
-        )
+    work = f"Training {n_atoms:,} atoms of width {width:,} in batches of {batch_size:,}"
+    check_memory(needed, device, work, "Lower n_atoms, expansion or batch_size.")
 
 # %% ../../nbs/4_dictionaries/423_fitting.ipynb #5879d610
 def _adapt(sae: SparseAutoencoder, examples: Examples, seed: int) -> None:

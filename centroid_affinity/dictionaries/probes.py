@@ -16,7 +16,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..core.dictionary import Dictionary, check_rows, encoded_batches
+from ..core.devices import Device
+from ..core.dictionary import Dictionary, check_rows, encoded_batches, placed
 from ..core.errors import InputError, as_tensor, check_finite, warn
 from ..core.rows import Matrix, as_rows
 from .evaluation import check_dictionary
@@ -200,13 +201,16 @@ def probe_accuracy(
     test_labels: Any,
     *,
     dictionary: Dictionary | None = None,
+    device: Device = None,
 ) -> float:
     """The accuracy on `test` of a logistic regression fitted on `train`. Both may be sparse.
 
-    With a `dictionary`, the probe reads its codes of those rows. Large tables are streamed.
+    With a `dictionary`, the probe reads its codes of those rows, which are made on `device`. The
+    regression runs on the CPU, and streams large tables.
     """
     if dictionary is not None:
         check_dictionary("dictionary", dictionary)
+        dictionary = placed(dictionary, device)
     seen, held_out = _Table("train", train, dictionary, 2), _Table("test", test, dictionary, 1)
     y = as_labels("train_labels", train_labels, seen.n)
     truth = as_labels("test_labels", test_labels, held_out.n)

@@ -9,7 +9,15 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ..core.files import listed_files, opened, publish, read_tensors, write_tensors
+from ..core.errors import warn
+from centroid_affinity.core.files import (
+    listed_files,
+    opened,
+    publish,
+    read_tensors,
+    resumable_writing,
+    write_tensors,
+)
 from .trainer import Trainer
 
 # %% auto #0
@@ -21,8 +29,10 @@ def save_checkpoint(trainer: Trainer, folder: Path, key: str) -> None:
     tensors = {f"model.{name}": value for name, value in trainer.sae.state_dict().items()}
     for index, state in trainer.optimizer.state_dict()["state"].items():
         tensors |= {f"adam.{index}.{name}": value for name, value in state.items()}
-    name = write_tensors(folder, "checkpoint", {**tensors, "usage": trainer.usage})
-    publish(folder, "checkpoint", [name], {"key": key, "step": trainer.done})
+    content = {"key": key, "step": trainer.done, "steps": trainer.plan.steps}
+    with resumable_writing(folder, "the last checkpoint"):
+        name = write_tensors(folder, "checkpoint", {**tensors, "usage": trainer.usage})
+        publish(folder, "checkpoint", [name], content)
 
 
 def sweep(folder: Path) -> None:
@@ -40,7 +50,13 @@ def resume(trainer: Trainer, folder: Path, key: str) -> None:
         return
     with opened(folder, "checkpoint") as manifest:
         is_ours, done, (name,) = manifest["key"] == key, int(manifest["step"]), manifest["files"]
+        is_unfinished = done < manifest.get("steps", 0)
     if not is_ours:
+        if is_unfinished:
+            warn(
+                f"{folder} holds an unfinished run of other rows or settings, at step {done:,}. "
+                "This run starts afresh, and its first checkpoint replaces that one."
+            )
         return
     tensors = {k: v.clone() for k, v in read_tensors(folder / name).items()}
 

@@ -8,8 +8,8 @@ from __future__ import annotations
 import json
 import math
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from centroid_affinity.core.files import (
     publish,
     read_manifest,
     read_tensors,
+    resumable_writing,
     write_json,
     write_tensors,
 )
@@ -118,17 +119,6 @@ def _check_room(folder: Path, needed: float) -> None:
             "components, or set out to a folder on a larger disk."
         )
 
-
-@contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(
-            f"Cannot write to {folder}: {error.strerror or error}. Make room there and run again "
-            "with the same out, which keeps the finished shards."
-        ) from error
-
 # %% ../../nbs/3_features/306_writing.ipynb #86bd301f
 def _write_shard(folder: Path, stem: str, batches: list[list[Block]]) -> str:
     shard = {
@@ -137,7 +127,7 @@ def _write_shard(folder: Path, stem: str, batches: list[list[Block]]) -> str:
         for name in ("values", "sample", "position")
     }
     batches.clear()
-    with _writing(folder):
+    with resumable_writing(folder, "the finished shards"):
         return write_tensors(folder, stem, shard)
 
 
@@ -157,7 +147,7 @@ def _write_shards(folder: Path, work: Work, mine: Mapping[str, range], quiet: bo
 
 def _write(folder: Path, work: Work, team: Team) -> None:
     def begin() -> tuple[list[str], dict[str, range]]:
-        with _writing(folder):
+        with resumable_writing(folder, "the finished shards"):
             prefix, size = _plan(folder, work)
             whole, everything = _whole_shards(folder, prefix), range(len(work.samples))
         runs = enumerate(everything[start : start + size] for start in everything[::size])
@@ -167,7 +157,7 @@ def _write(folder: Path, work: Work, team: Team) -> None:
 
     def finish() -> None:
         content = {**work.identity, "samples": asdict(work.samples)}
-        with _writing(folder):
+        with resumable_writing(folder, "the finished shards"):
             publish(folder, "features", sorted(sum(written, kept)), content)
             (folder / "unfinished.json").unlink()
 

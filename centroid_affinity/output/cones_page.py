@@ -92,7 +92,7 @@ _SETTINGS = {
     "family": ["kind"],
     "sparsity": ["sparsity", "k"],
     "expansion": ["expansion", "n_atoms"],
-    "layer": ["component", "space"],
+    "layer": ["component", "space", "n_atoms"],
 }
 
 

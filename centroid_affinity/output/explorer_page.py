@@ -39,7 +39,7 @@ def _tiles(result: Audit) -> pd.DataFrame:
     parts = []
     for name, space in result.spaces.items():
         rows = result.features[name].split("held_out")
-        top = top_examples(space.sae, rows[rows.labels >= 0], 6)
+        top = top_examples(space.sae, rows[rows.labels >= 0], 6, device="cpu")
         is_spare = ~top.atom.isin({*space.best_atoms.atom, *space.compositions.atom})
         parts.append(top.assign(space=name, is_spare=is_spare))
     tiles = pd.concat(parts).sort_values(["is_spare", "rank"], kind="stable")
@@ -76,7 +76,7 @@ def _short(value: float) -> float | None:
 
 def _atoms(result: Audit, name: str, tops: dict[Any, list[Any]]) -> list[dict[str, Any]]:
     space = result[name]
-    firing = evaluate(space.sae, result.features[name].split("held_out")).firing
+    firing = evaluate(space.sae, result.features[name].split("held_out"), device="cpu").firing
     strength, concept = space.alignments["weights"].correlations.max(1)
     lines = zip(firing.tolist(), strength.tolist(), concept.tolist(), strict=True)
     return [

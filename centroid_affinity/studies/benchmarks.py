@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from ..core.devices import Device, pick_device
 from ..core.errors import check_choice, check_count
-from .audit_benchmarks import extraction, topk_step
+from .audit_benchmarks import extraction
 from .cone_benchmarks import cone_solver
 from .family_benchmarks import sae_families
 from .geometry_benchmarks import attribution, centroid_extraction
 from .partition_benchmarks import exact_partition
 from .scale_benchmarks import largest_alignment, scaling
 from .timing import Bench
-from .training_benchmarks import peer_steps, streaming
+from .training_benchmarks import peer_steps, streaming, topk_step
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -19,8 +19,12 @@ __all__ = []
 # %% ../../nbs/7_studies/703_best_atoms.ipynb #7b8097f8
 def label_correlations(codes: Tensor, labels: Tensor) -> Tensor:
     """`[atoms, concepts]` correlations, skipping unknown labels; NaN where either is constant."""
-    z, known = codes.double(), (~labels.isnan()).double()
     y = (labels.double() - labels.double().nanmean(0)).nan_to_num()
+    known = (~labels.isnan()).double()
+    return torch.cat([_correlations(block.double(), y, known) for block in codes.split(256, dim=1)])
+
+
+def _correlations(z: Tensor, y: Tensor, known: Tensor) -> Tensor:
     z = z - z.mean(0)
     spread = z.square().T @ known - (z.T @ known).square() / known.sum(0)
     is_constant = (spread <= 1e-12 * z.square().sum(0)[:, None]) | (y.abs().amax(0) < 1e-9)

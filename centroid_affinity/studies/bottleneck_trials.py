@@ -85,6 +85,7 @@ def try_bottleneck(
         classes = corrected_classes(cbm, rows, truth, order, counts, seed)
         corrected[order] = dict(zip(counts, classes == labels, strict=True))
     # A class that no training image has is beyond the model, and its concepts can still be scored.
-    scores = evaluate_cbm(cbm, rows, labels.clamp(max=cbm.settings["n_classes"] - 1), truth)
+    classes = labels.clamp(max=cbm.settings["n_classes"] - 1)
+    scores = evaluate_cbm(cbm, rows, classes, truth, device=cbm.atoms.device)
     errors = (why.codes - truth.of(torch.arange(len(rows)))).square().nanmean(1)
     return BottleneckTrial(*basics, scores, errors, corrected)

@@ -58,20 +58,23 @@ def _families(cells: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
 
 
 def _judge(cells: pd.DataFrame, pair: _Pair, metrics: Sequence[str]) -> tuple[str, bool | None]:
-    held, missed = 0, []
+    held, missed, saturated = 0, [], []
     for model, group in cells.groupby("model", sort=False):
-        high, low = pair(group)
+        (high, low), name = pair(group), model.rpartition("/")[2]
         for metric in metrics if len(high) and len(low) else ():
             a, b = high[metric], low[metric]
-            if a.mean() - b.mean() > a.std(ddof=0) + b.std(ddof=0):
+            if metric == "r2" and (high.r2_saturated.any() or low.r2_saturated.any()):
+                saturated.append(name)
+            elif a.mean() - b.mean() > a.std(ddof=0) + b.std(ddof=0):
                 held += 1
             else:
                 figures = f"{a.mean():.3f} against {b.mean():.3f}"
-                missed.append(f"{METRIC_NAMES[metric]} on {model.rpartition('/')[2]} ({figures})")
+                missed.append(f"{METRIC_NAMES[metric]} on {name} ({figures})")
     if not held + len(missed):
         return "This run has too few settings to compare.", None
     text = f"So in {held} of {held + len(missed)} cases."
     text += f" Not for {listed(missed)}." if missed else ""
+    text += f" R² is saturated, and left out, on {listed(saturated)}." if saturated else ""
     return text, True if not missed else False if held < len(missed) else None
 
 
@@ -79,7 +82,7 @@ def cone_claims(study: ConesResult) -> list[tuple[str, str, bool | None]]:
     """Each claim, what was measured, and whether it held."""
     sanity = study.of("sanity").assign(trained=lambda cells: cells.steps != 0)
     layers = study.of("layer").query("space == 'activations'")
-    layers = layers.assign(depth=layers.component.factorize()[0])
+    layers = layers.assign(depth=layers.groupby(["model", "component"], sort=False).ngroup())
     sizes, wide, gains = study.of("sparsity"), study.of("expansion"), ["coverage", "r2", "f1"]
     trained, denser, larger = _ends("trained"), _ends("k"), _ends("n_atoms")
     # fmt: off
@@ -99,11 +102,9 @@ def cone_claims(study: ConesResult) -> list[tuple[str, str, bool | None]]:
 # %% ../../nbs/7_studies/754_cone_claims.ipynb #018cc244
 def space_finding(study: ConesResult) -> list[tuple[str, str]]:
     """Which space's atoms predict the labels better, at each model's last layer and over all."""
-    means = (
-        study.of("layer")
-        .pivot_table("r2_labels", ["model", "component"], "space", sort=False, dropna=False)
-        .dropna()
-    )
+    cells, layer = study.of("layer"), ["model", "component"]
+    in_order = cells.set_index(layer).index.unique()  # two models may share their layers' names
+    means = cells.pivot_table("r2_labels", layer, "space").reindex(in_order).dropna()
     if means.shape[1] < 2 or means.empty:
         return []
     last, gaps = means.groupby("model", sort=False).last(), means.centroids - means.activations

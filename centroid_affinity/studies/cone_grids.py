@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 from ..features.anatomy import default_component
+from ..features.store import Features
 from .findings import MARGIN
 from .sweeping import Runner, cells_of
 from .trials import Cell
@@ -37,7 +38,10 @@ def spread_layers(model: nn.Module) -> list[str] | None:
 # %% ../../nbs/7_studies/752_cone_grids.ipynb #e9bd0402
 def recommend(table: pd.DataFrame) -> pd.Series | None:
     """The recommended setting's means over seeds, with the `best` R² that it was held against."""
-    tried = table[table.study.isin(["family", "sparsity", "expansion"]) & table.error.isna()]
+    tried = table[table.study.isin(["family", "sparsity", "expansion"])]
+    # A setting has not beaten the nulls with every seed if one of its seeds failed.
+    setting = [tried[name] for name in ("kind", "expansion", "sparsity")]
+    tried = tried[tried.error.isna().groupby(setting).transform("all")]
     if tried.empty:
         return None
     tried = tried.assign(beats=tried.r2_held_out_verdict == "beats both nulls")
@@ -81,6 +85,15 @@ class Grids:
         }
 
 
+def _sized_like_activations(cell: Cell, features: Features) -> Cell:
+    if cell.space != "centroids":
+        return cell
+    ratio = (
+        features[cell.component, "activations"].width / features[cell.component, cell.space].width
+    )
+    return replace(cell, expansion=cell.expansion * ratio)
+
+
 def study_backbone(runner: Runner, grids: Grids) -> pd.DataFrame:
     """A row for each cell of each study, and of the recommended setting."""
     import pandas as pd
@@ -89,7 +102,12 @@ def study_backbone(runner: Runner, grids: Grids) -> pd.DataFrame:
     has_embedding = "embedding" in runner.features.spaces
     site = (None, "embedding") if has_embedding else (layers[-1], "activations")
     plan = grids.studies(site, layers)
-    table = pd.concat(runner.table(*work).assign(study=name) for name, work in plan.items())
+    tables = [
+        runner.table([_sized_like_activations(cell, runner.features) for cell in cells], nulls)
+        for cells, nulls in plan.values()
+    ]
+    named = [part.assign(study=name) for name, part in zip(plan, tables, strict=True)]
+    table = pd.concat(named, ignore_index=True)
     if (best := recommend(table)) is not None:
         cells = grids.cells(site, kind=best.kind, expansion=best.expansion)
         cells = [replace(cell, sparsity=None, k=int(best.k)) for cell in cells]

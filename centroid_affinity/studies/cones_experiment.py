@@ -70,6 +70,12 @@ def _job(
         backbone, data, Request(components, spaces, choice, None, transform, precision), device
     )
 
+
+def _names(jobs: Sequence[Extraction]) -> list[str]:
+    """The models' names, numbered where they agree, as a model and its fine-tuned copy's do."""
+    names = [job.backbone.name for job in jobs]
+    return [f"{name} ({i})" if names.count(name) > 1 else name for i, name in enumerate(names, 1)]
+
 # %% ../../nbs/7_studies/753_cones_experiment.ipynb #cf33488a
 def cones(
     models: Any,
@@ -110,19 +116,19 @@ def cones(
         jobs = [
             _job(model, data, components, transform, precision, device, seed) for model in given
         ]
-        if not jobs or len({job.backbone.name for job in jobs}) < len(jobs):
-            raise InputError("models must hold one model or more, each with a name of its own.")
+        if not jobs:
+            raise InputError("models must hold one model or more.")
         targets, setting = concepts_for(jobs[0], concepts, word_model, cache)
         del setting["model"]
     folder = None if out is None else make_folder(out)
-    for job in jobs:
+    for name, job in zip(_names(jobs), jobs, strict=True):
         with noting(notes):
-            features = job.run(cache and Path(cache, fingerprint(job.backbone.name)[:12]))
+            features = job.run(cache and Path(cache, fingerprint(name)[:12]))
             runner = Runner(
                 features, targets, Conditions(l1, job.precision, job.device, seed, folder)
             )
             tables.append(study_backbone(runner, grids))
-            tables[-1].insert(0, "model", job.backbone.name)
+            tables[-1].insert(0, "model", name)
     table = pd.concat(tables, ignore_index=True)
     if table.error.notna().all():
         raise InputError(f"Every cell failed. The first said: {table.error[0]}")

@@ -65,7 +65,7 @@ def _on_rows(n: int, d: int, steps: int) -> dict[str, _Case]:
         fitted = fit_sae(
             x, kind, k=4, steps=steps, batch_size=min(n, 1024), precision="float32", device=device
         )
-        return evaluate(fitted, x[:1024]).explained_variance
+        return evaluate(fitted, x[:1024], device=device).explained_variance
 
     def taught(device: torch.device) -> Tensor:
         cbm = fit_cbm(x, present[:, 0], present[:, :16], steps=steps, device=device)

@@ -53,8 +53,14 @@ class Task:
         return cls(rows.split("train"), few.split("train"), few.split("held_out"))
 
     def probe(self, dictionary: Dictionary | None = None) -> float:
-        seen, test = self.seen, self.test
-        return probe_accuracy(seen, seen.labels, test, test.labels, dictionary=dictionary)
+        seen, test, device = (
+            self.seen,
+            self.test,
+            None if dictionary is None else dictionary.atoms.device,
+        )
+        return probe_accuracy(
+            seen, seen.labels, test, test.labels, dictionary=dictionary, device=device
+        )
 
 
 def scored_sae(
@@ -68,7 +74,7 @@ def scored_sae(
         if kept["key"] == fingerprint(key, sae.atoms):
             return sae.to(device), kept["scores"]
     sae = fit_sae(task.train, **options, device=device, out=folder).to(device)
-    quality = evaluate(sae, task.test)
+    quality = evaluate(sae, task.test, device=device)
     scores = {"probe_accuracy": task.probe(sae), **vars(quality), "firing": quality.firing.tolist()}
     write_json(folder / "scores.json", {"key": fingerprint(key, sae.atoms), "scores": scores})
     return sae, scores

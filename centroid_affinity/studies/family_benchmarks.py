@@ -18,9 +18,7 @@ from ..core.devices import own_modes, seeded
 from ..core.rows import Rows, as_rows, shuffled
 from ..dictionaries.fitting import FAMILIES, fit_sae
 from ..dictionaries.trainer import Plan
-from ..features.backbones import open_backbone
-from ..features.extraction import extract
-from .audit_benchmarks import bench_images
+from .audit_benchmarks import patches
 from .peer_trainers import Peer, installed_peers
 from .timing import Bench, Race, seconds
 
@@ -107,10 +105,7 @@ def race_family(
 
 def patch_features(bench: Bench) -> tuple[Rows, Rows]:
     """The last MLP's output on the patches of 400 images, and of 100 others."""
-    backbone, images = open_backbone(bench.model), bench_images(bench, 5 if bench.small else 500)
-    options: dict[str, Any] = {"transform": backbone.preprocessing(), "device": bench.device}
-    features = extract(backbone.model, images, spaces="activations", tokens="patches", **options)
-    rows = features["activations"]
+    rows = patches(bench, 5 if bench.small else 500)
     return rows[rows.sample % 5 > 0], rows[rows.sample % 5 == 0]
 
 

@@ -74,7 +74,8 @@ class SpaceAudit:
 
 # %% ../../nbs/7_studies/704_one_space.ipynb #92d19466
 def _concept_auc(cbm: ConceptBottleneck, test: Split) -> list[float]:
-    found = map(score_concept, pooled_codes(cbm, test.rows).T, test.concepts.T)
+    codes = pooled_codes(cbm, test.rows, device=cbm.atoms.device)
+    found = map(score_concept, codes.T, test.concepts.T)
     return [auc for auc, *_ in found]
 
 
@@ -97,9 +98,9 @@ def sae_scores(
     sae: SparseAutoencoder, stick: Yardstick, train: Split, test: Split
 ) -> tuple[dict[str, float], Measured, pd.DataFrame]:
     """An autoencoder's scores, its measurements in full, and each concept's best atoms."""
-    seen, codes = pooled_codes(sae, train.rows), pooled_codes(sae, test.rows)
+    seen, codes = (pooled_codes(sae, split.rows, device=stick.device) for split in (train, test))
     best = best_atoms((seen, train.concepts), (codes, test.concepts), stick.names)
-    found, quality = measure(stick, sae), evaluate(sae, test.rows)
+    found, quality = measure(stick, sae), evaluate(sae, test.rows, device=stick.device)
     scores = {
         "explained_variance": quality.explained_variance,
         "active_atoms": quality.active_atoms,

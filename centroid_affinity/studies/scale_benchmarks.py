@@ -24,7 +24,6 @@ from ..cones.calibration import calibrate
 from ..cones.nulls import null_dictionary
 from ..core.devices import generator
 from ..core.rows import Rows
-from ..dictionaries.evaluation import pooled_codes
 from ..dictionaries.fitting import FAMILIES, fit_sae
 from ..dictionaries.probes import probe_accuracy
 from ..features.extraction import extract
@@ -86,8 +85,8 @@ def _job(name: str, rows: Rows, device: torch.device) -> Callable[[], object]:
         null_dictionary(rows[:999], n_atoms=n, k=4, device=device, seed=n) for n in (64, 8)
     )
     if name == "probe_accuracy":
-        labels = rows.pool(rows.labels, "max")
-        return lambda: probe_accuracy(*[pooled_codes(sae, rows), labels] * 2)
+        labelled = rows, rows.labels
+        return partial(probe_accuracy, *labelled, *labelled, dictionary=sae, device=device)
     return partial(align if name == "align" else calibrate, sae, other, rows, device=device)
 
 
@@ -119,7 +118,10 @@ def scaling(bench: Bench) -> list[dict[str, Any]]:
             )
             title = f"fit_sae({name})" if name in FAMILIES else name
             work = f"{title} on ten times the rows: {2560 * images:,} rows of width {width}"
-            check = f"{much / little:.2f} times the memory, {much:,.0f} MB against {little:,.0f}"
+            within = "within" if much <= 1.3 * little else "OVER"
+            check = (
+                f"{much / little:.2f} times the memory ({much:,.0f} MB), {within} the goal of 1.3"
+            )
             lines.append(Race([long], [short]).row(work, "a tenth of the rows", 11, check))
     return lines
 

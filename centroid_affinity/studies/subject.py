@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from ..concepts.joining import Targets, join_samples
-from ..core.devices import generator
+from ..core.devices import check_memory, generator
 from centroid_affinity.core.errors import (
     CentroidAffinityWarning,
     InputError,
@@ -142,6 +142,15 @@ def concepts_for(
 _WIDEST = 8192
 
 
+def check_room(n_images: int, n_atoms: int, width: int) -> None:
+    """Refuse now what scoring could not hold: a mean code and a mean row for every image."""
+    work, remedy = (
+        f"Scoring {n_atoms:,} atoms on {n_images:,} images",
+        "Lower expansion, or use fewer images.",
+    )
+    check_memory(8 * n_images * (n_atoms + width), torch.device("cpu"), work, remedy)
+
+
 def check_sizes(job: Extraction, expansion: float, k: int | None, steps: int | None) -> None:
     """Refuse now an autoencoder that could not be trained on the job's rows."""
     if steps is not None:
@@ -154,7 +163,7 @@ def check_sizes(job: Extraction, expansion: float, k: int | None, steps: int | N
                 f"Rows of the {space} have width {width:,}, and the limit is "
                 f"{_WIDEST:,}. Choose a later component, or tokens='mean'."
             )
-        sae_size(width, expansion, None, k)
+        check_room(len(job.data.samples), sae_size(width, expansion, None, k)[0], width)
 
 # %% ../../nbs/7_studies/702_subject.ipynb #af34794f
 MEASURED_ROWS = 20_000

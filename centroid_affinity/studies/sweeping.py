@@ -75,7 +75,13 @@ class Runner:
         from tqdm import tqdm
 
         bar = tqdm(cells, "Sweeping", leave=False, delay=1)
-        return pd.DataFrame([self._line(cell, nulls) for cell in bar])
+        lines = [self._line(cell, nulls) for cell in bar]
+        if any(line.get("r2_saturated") for line in lines):
+            warn(
+                "Some SAEs have as many live atoms as there are held-out rows, so their r2 can be "
+                "1 even on noise. The column r2_saturated marks them. Read r2_held_out."
+            )
+        return pd.DataFrame(lines)
 
 # %% ../../nbs/7_studies/751_sweep.ipynb #d4fe9147
 def sweep(
@@ -100,8 +106,9 @@ def sweep(
 ) -> pd.DataFrame:
     """Train and measure an SAE for each combination in `grid`, such as `{"k": [4, 8]}`.
 
-    The table has a row for each, with the audit's scores. `nulls` is "codes", "all" or "none"; a
-    metric that was held against them has columns ending in `_isotropic`, `_covariance` and
+    A grid may set `component`, `space`, `kind`, `expansion`, `k` or `sparsity`, `steps` and `seed`.
+    The table has a row for each cell, with the audit's scores. `nulls` is "codes", "all" or "none";
+    a metric that was held against them has columns ending in `_isotropic`, `_covariance` and
     `_verdict`. `out` keeps the finished cells, `sweep.csv`, and the features unless `cache` does.
     """
     check_choice("nulls", nulls, ["codes", "all", "none"])

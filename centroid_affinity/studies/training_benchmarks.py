@@ -5,23 +5,57 @@
 # %% ../../nbs/7_studies/726_training_benchmarks.ipynb #8535657b
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ..core.devices import own_modes, pick_precision, seeded
+from ..core.devices import generator, own_modes, pick_precision, seeded
 from ..dictionaries.fitting import fit_sae
 from ..dictionaries.topk import TopK
 from ..dictionaries.trainer import Plan, Trainer
 from ..features.extraction import extract
+from .audit_benchmarks import patches
 from .peer_trainers import Peer, installed_peers
 from .timing import Bench, race
 
 # %% auto #0
 __all__ = []
+
+# %% ../../nbs/7_studies/726_training_benchmarks.ipynb #1fe26c01
+def _size(bench: Bench) -> tuple[int, int, int, int, str]:
+    n, d, c, k = (256, 64, 640, 8) if bench.small else (4096, 768, 7680, 32)
+    return n, d, c, k, f"{n:,} rows of width {d}, {c:,} atoms, k = {k}"
+
+
+def _rows(bench: Bench, n: int, d: int) -> Tensor:
+    """`n` standardised rows of width `d`, on the CPU."""
+    if bench.data is None:
+        return torch.randn(n, d, generator=generator(bench.seed))
+    each = patches(bench, 1).tensor().numel()
+    x = patches(bench, math.ceil(n * d / each)).tensor().flatten()[: n * d].view(n, d)
+    return (x - x.mean(0)) / x.var(0).mean().sqrt()
+
+# %% ../../nbs/7_studies/726_training_benchmarks.ipynb #9d9d5c5c
+def _product_race(bench: Bench, x: Tensor, precision: str) -> dict[str, Any]:
+    n, d, c, k, size = _size(bench)
+    with seeded(bench.seed), own_modes(grad=True):
+        sae = TopK(width=d, n_atoms=c, k=k).to(bench.device)
+        trainer = Trainer(sae, Plan(100, n, 1e-3, window=10, precision=precision))
+        weight, first = sae.atoms.clone(), float(trainer.step(x))
+        times = race(lambda: trainer.step(x), lambda: x @ weight.T, 31, bench.device)
+        check = f"the loss fell from {first:.0f} to {float(trainer.step(x)):.0f}"
+    return times.row(f"TopK step in {precision}: {size}", "its float32 encoder product", 1.3, check)
+
+
+def topk_step(bench: Bench) -> list[dict[str, Any]]:
+    """One training step, in float32, and in bfloat16 if the device has it."""
+    x = _rows(bench, *_size(bench)[:2]).to(bench.device)
+    precisions = dict.fromkeys(["float32", pick_precision("auto", bench.device)])
+    return [_product_race(bench, x, precision) for precision in precisions]
 
 # %% ../../nbs/7_studies/726_training_benchmarks.ipynb #74e4a0ca
 # The peer, our precision, its precision, and how many times as fast we mean to be.
@@ -36,22 +70,22 @@ _RACES = [
 ]
 
 
-def _size(bench: Bench) -> tuple[int, int, int, int, str]:
-    n, d, c, k = (256, 64, 640, 8) if bench.small else (4096, 768, 7680, 32)
-    return n, d, c, k, f"{n:,} rows of width {d}, {c:,} atoms, k = {k}"
-
-
 def _step_race(
-    bench: Bench, library: type[Peer], precision: str, peer_precision: str, speed_up: float | None
+    bench: Bench,
+    x: Tensor,
+    library: type[Peer],
+    precision: str,
+    peer_precision: str,
+    speed_up: float | None,
 ) -> dict[str, Any]:
     n, d, c, k, size = _size(bench)
     with seeded(bench.seed), own_modes(grad=True):
-        x, plan = torch.randn(n, d).to(bench.device), Plan(100, n, 1e-3, 100, precision)
+        plan = Plan(100, n, 1e-3, 100, precision)
         trainer = Trainer(TopK(width=d, n_atoms=c, k=k).to(bench.device), plan)
         peer = library("topk", c, k, x, replace(plan, precision=peer_precision))
         ours, theirs = partial(trainer.step, x), partial(peer.step, x)
         race(ours, theirs, 1, bench.device)  # a warm-up
-        times = race(ours, theirs, 21 if x.is_cuda else 3, bench.device)
+        times = race(ours, theirs, 21 if x.is_cuda else 7, bench.device)
         counts = [codes.count_nonzero() / n for codes in (trainer.sae.encode(x), peer.run(x)[0])]
     check = "{:.0f} active atoms a row against {:.0f}".format(*counts)
     work, against = f"TopK step in {precision}: {size}", f"{library.name} in {peer_precision}"
@@ -62,8 +96,9 @@ def peer_steps(bench: Bench) -> list[dict[str, Any]]:
     """One TopK step and each installed peer's, in float32, and in bfloat16 if the device has it."""
     peers = {peer.name: peer for peer in installed_peers()}
     precisions = "float32", pick_precision("auto", bench.device)
+    x = _rows(bench, *_size(bench)[:2]).to(bench.device)
     return [
-        _step_race(bench, peers[name], ours, theirs, speed_up)
+        _step_race(bench, x, peers[name], ours, theirs, speed_up)
         for name, ours, theirs, speed_up in _RACES
         if name in peers and ours in precisions and (ours == theirs or bench.device.type == "cpu")
     ]
@@ -74,7 +109,7 @@ def streaming(bench: Bench) -> list[dict[str, Any]]:
     (n, d, c, k, size), precision = _size(bench), pick_precision("auto", bench.device)
     batches, steps = (2, 4) if bench.small else (50, 1000 if bench.device.type == "cuda" else 150)
     with seeded(bench.seed), own_modes(grad=True):
-        tokens = torch.randn(batches * n // 256, 256, d)
+        tokens = _rows(bench, batches * n, d).view(-1, 256, d)
         rows = extract(nn.Identity(), tokens, spaces="inputs", tokens="all", device="cpu")["inputs"]
         x, plan = rows[:n].tensor().to(bench.device), Plan(10 * steps, n, 1e-3, steps, precision)
         trainer = Trainer(TopK(width=d, n_atoms=c, k=k).to(bench.device), plan)

@@ -19,7 +19,7 @@ import torch
 from ..concepts.bottleneck import ConceptBottleneck
 from ..concepts.fitting import fit_cbm
 from ..concepts.joining import Targets
-from ..cones.alignment import Yardstick
+from ..cones.alignment import Yardstick, is_saturated
 from ..cones.calibration import by_metric, draw_chance
 from ..cones.nulls import NULLS, Nulls
 from ..core.errors import InputError, check_choice, check_count, check_number
@@ -27,7 +27,7 @@ from ..core.files import fingerprint, make_folder, write_atomically
 from ..core.rows import Rows
 from ..dictionaries.fitting import FAMILIES, fit_sae, sae_size
 from .one_space import cbm_accuracy, sae_scores
-from .subject import Split
+from .subject import Split, check_room
 
 # %% auto #0
 __all__ = []
@@ -122,7 +122,8 @@ class Trials:
         return self.known[key]
 
     def _measure(self, options: dict[str, Any]) -> dict[str, Any]:
-        c = self.conditions
+        c, n_images = self.conditions, len(self.train.samples) + len(self.test.samples)
+        check_room(n_images, options["n_atoms"], self.train.rows.width)
         sae = fit_sae(self.train.rows, **options, precision=c.precision, device=c.device)
         scores, found, _ = sae_scores(sae.to(c.device), self.stick, self.train, self.test)
         scores["cbm_accuracy"] = cbm_accuracy(self.cbm, self.test)
@@ -142,6 +143,8 @@ class Trials:
         options = cell.options(self.train.rows.width)
         found = self._once(options, lambda: self._measure(options))
         line = asdict(cell) | {"n_atoms": options["n_atoms"], "k": options["k"]} | found["scores"]
+        n_rows = len(self.test.measured(self.conditions.seed))
+        line["r2_saturated"] = is_saturated(line["n_atoms"], line["dead_share"], n_rows)
         if nulls != "none":
             draws = self._once([found["size"], nulls], lambda: self._draws(found["size"], nulls))
             judged = by_metric(found["scores"], {k: pd.DataFrame(v) for k, v in draws.items()})
