@@ -40,7 +40,6 @@ from centroid_affinity.output.cones_page import (
     cones_nulls,
     cones_summary,
     cones_table,
-    sweep_summary,
 )
 from .output.dino_page import dino_neighbours, dino_summary, dino_table
 from .output.explorer_page import audit_explorer
@@ -49,6 +48,7 @@ from .output.mnist_page import mnist_summary, mnist_table, mnist_walks
 from .output.polygon_figures_page import polygons_figure
 from .output.polygons_page import polygons_summary, polygons_table
 from .output.record import Report
+from .output.sweep_page import sweep_summary
 
 # %% ../nbs/8_output/898_pages.ipynb #e3320632
 # fmt: off

@@ -1,10 +1,13 @@
 """`calibrate` on planted data, where the truth is known."""
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
-from scipy.stats import binom
+from scipy.stats import binom, median_abs_deviation
 
 import centroid_affinity as ca
+from centroid_affinity.cones.calibration import by_metric
 
 
 def planted(n, n_atoms=128, width=64, seed=11):
@@ -55,6 +58,13 @@ def test_a_draw_from_a_null_rarely_beats_it(null):
     p = torch.tensor([p_value(trial) for trial in range(trials)])
     assert (p <= 0.05).sum() <= binom.ppf(0.99, trials, 0.05)
     assert abs(p.mean() - 0.525) < 3 * 0.29 / trials**0.5  # every rank is equally likely
+
+
+def test_one_wild_draw_does_not_make_a_null_look_weak():
+    draws = pd.DataFrame({"r2_held_out": [-300, *np.linspace(0.8, 0.9, 18)]})
+    line = by_metric({"r2_held_out": 0.85}, {"isotropic": draws, "covariance": draws}).iloc[0]
+    assert line.covariance == pytest.approx(np.median(draws))
+    assert line.covariance_sd == pytest.approx(median_abs_deviation(draws, scale="normal")[0], 1e-4)
 
 
 def test_too_few_draws_for_the_test_are_refused():

@@ -59,6 +59,40 @@ def test_list_explains_every_parameter(capsys):
             assert parameter.help and parameter.help in listing, (name, parameter.name)
 
 
+def test_help_after_a_name_explains_that_reports_parameters(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["report", "bias", "--help"])
+    said = capsys.readouterr().out
+    assert "--parameter" in said and "draw the map of the atoms" in said
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("own.py:broken", r"ZeroDivisionError: division by zero \(own.py, line 3\)\.$"),
+        ("own.py:absent", r"There is no function absent in own.py\.$"),
+        ("own.py:nothing", "must return a torch.nn.Module"),
+        ("absent.py:build", r"No such file.*absent\.py'\.$"),
+        ("absent_module:build", r"No module named 'absent_module'\.$"),
+    ],
+)
+def test_a_function_that_builds_no_model_is_named(home, name, message):
+    Path("own.py").write_text("def nothing(): pass\ndef broken():\n    return 1 / 0\n")
+    with pytest.raises(ca.InputError, match=message):
+        ca.extract(name, ca.digits())
+
+
+def test_a_function_may_train_its_model(home):
+    Path("own.py").write_text(
+        "import torch\n"
+        "def build():\n"
+        "    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 3))\n"
+        "    model(torch.ones(1, 64)).sum().backward()\n"
+        "    return model\n"
+    )
+    assert ca.extract("own.py:build", ca.digits(), "1")["activations"].width == 3
+
+
 @pytest.mark.parametrize("name", report_notebooks())
 def test_papermill_knows_every_parameter(name):
     known = papermill.inspect_notebook(str(report_notebooks()[name]))
@@ -131,13 +165,15 @@ def test_plain_papermill(home):
         "out": "2024",
     }
     options = [part for pair in given.items() for part in ("-p", *pair)]
+    Path("réglages.yaml").write_text("expansion: 0.5\nkind: [topk]\n")
     command = [sys.executable, "-m", "papermill", report_notebooks()["sweep"], "done.ipynb"]
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     subprocess.run(
-        [*command, *options, "-p", "expansion", "0.5"], check=True, env=os.environ | {"PATH": path}
+        [*command, *options, "-f", "réglages.yaml"], check=True, env=os.environ | {"PATH": path}
     )
     cells = json.loads(Path("2024/metrics.json").read_text())["metrics"]
-    assert [(cell["k"], cell["error"]) for cell in cells] == [(2, None), (3, None)]
+    found = [(cell["k"], cell["expansion"], cell["error"]) for cell in cells]
+    assert found == [(2, 0.5, None), (3, 0.5, None)]
 
 
 @pytest.mark.parametrize(
@@ -194,6 +230,11 @@ def test_extract_and_train_under_torchrun(home):
     one, two = (ca.load(f"{folder}/rows")["centroids"].tensor() for folder in ("one", "two"))
     assert len(one) == 80 and one.equal(two)
     assert (ca.load("one/sae").atoms - ca.load("two/sae").atoms).abs().max() < 1e-4
+
+
+def test_the_device_check_runs_on_a_cpu(capsys):
+    assert main(["check", "--device", "cpu", "--small"]) == 0
+    assert "cone_fit" in capsys.readouterr().out
 
 
 def test_benchmarks_report_at_a_small_size(tmp_path, tiny_vit):

@@ -80,7 +80,7 @@ def test_the_vote(cub, rules):
     confidences = pd.DataFrame(0.1 + 0.2 * PRESENT, PATHS, NAMES)
     certainty = pd.DataFrame(CERTAINTY, PATHS, NAMES).iloc[::-1, ::-1]
     options = {"present_at": 0.2, "certainty": certainty, "min_certainty": 2, **rules}
-    pd.testing.assert_frame_equal(ca.vote_concepts(confidences, rows, **options), expected)
+    pd.testing.assert_frame_equal(ca.vote_concepts(rows, confidences, **options), expected)
 
 
 def test_answers_by_image(cub):

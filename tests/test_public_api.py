@@ -17,6 +17,7 @@ from centroid_affinity.output.parameters import parameters_of, read_report, repo
 
 ROOT = Path(__file__).parents[1]
 RELEASED, REFERENCE = ROOT / "tests/released.json", ROOT / "docs/api.md"
+BUILT_BY_USERS = ["Polygon", "pages.Report"]  # the other classes are what functions return
 CHAPTERS = [
     "studies",
     "geometry",
@@ -71,6 +72,8 @@ def offered():
             methods, attributes = members(value)
             found[name] = ["*", *(f"{attribute}=" for attribute in attributes)]
             found |= {f"{name}.{key}": arguments(method) for key, method in methods.items()}
+            if name in BUILT_BY_USERS:
+                found[f"{name}()"] = arguments(value)
         else:
             found[name] = arguments(value)
     for name in report_notebooks():
@@ -126,6 +129,8 @@ def entry(name, value):
         )
     methods, attributes = members(value)
     lines = [f"- Attributes: {', '.join(f'`{a}`' for a in attributes)}."] if attributes else []
+    if name in BUILT_BY_USERS:
+        lines.insert(0, f"- Made with `ca.{name}({', '.join(arguments(value))})`.")
     for key, method in methods.items():
         summary = (inspect.getdoc(method) or "").partition("\n")[0]
         lines.append(f"- `{key}({', '.join(arguments(method))})` {summary}".rstrip())
@@ -141,8 +146,8 @@ def reference():
     top = (
         "# API reference\n\n"
         "Everything here is reached through `import centroid_affinity as ca`, and keeps working\n"
-        "in later releases. Classes are what the functions return. `make export` writes this page\n"
-        "from the docstrings.\n"
+        "in later releases. Most classes are what functions return. `make export` writes this\n"
+        "page from the docstrings.\n"
     )
     return "\n".join(
         [top, *(f"## {title}\n\n" + "\n".join(parts) for title, parts in sections.items())]

@@ -16,9 +16,15 @@ from torch import Tensor, nn
 from .joining import Targets, join_rows
 from ..core.devices import own_modes
 from ..core.dictionary import Dictionary, check_rows, encoded_batches
-from ..core.errors import InputError, as_tensor, check_choice, check_count
+from centroid_affinity.core.errors import (
+    InputError,
+    as_labels,
+    as_tensor,
+    check_choice,
+    check_count,
+)
+from ..core.results import Result
 from ..core.rows import Matrix, Rows, as_rows, samples_of
-from ..dictionaries.probes import as_labels
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -28,7 +34,7 @@ __all__ = ['Explanation', 'ConceptBottleneck']
 
 # %% ../../nbs/6_concepts/602_bottleneck.ipynb #34dbd280
 @dataclass(frozen=True)
-class Explanation:
+class Explanation(Result):
     """Each row's `contributions` and `rest` add up to its `score` for the class in `labels`.
 
     `rest` is the score with every concept at its usual value. It includes any residual path.

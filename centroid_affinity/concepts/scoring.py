@@ -20,6 +20,7 @@ from centroid_affinity.concepts.bottleneck import (
 from ..core.devices import Device
 from ..core.dictionary import placed
 from ..core.errors import InputTypeError
+from ..core.results import Result
 from ..core.rows import Matrix, as_rows
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ __all__ = ['BottleneckScores', 'evaluate_cbm']
 
 # %% ../../nbs/6_concepts/607_scoring.ipynb #8549beee
 @dataclass(frozen=True)
-class BottleneckScores:
+class BottleneckScores(Result):
     """Class accuracy, and the means of `auc` and `f1` over the concepts that could be scored."""
 
     accuracy: float

@@ -18,9 +18,8 @@ from torch import Tensor, nn
 from .bottleneck import ConceptBottleneck
 from .joining import Targets
 from ..core.devices import Device, generator, pick_device
-from ..core.errors import InputError, check_count
+from ..core.errors import InputError, as_labels, check_count
 from ..core.rows import Matrix, Rows, as_rows, moments, shuffled
-from ..dictionaries.probes import as_labels
 
 # %% auto #0
 __all__ = []

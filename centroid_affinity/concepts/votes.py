@@ -34,8 +34,8 @@ def _certain(table: pd.DataFrame, certainty: pd.DataFrame, minimum: float) -> pd
 
 # %% ../../nbs/6_concepts/609_votes.ipynb #be709162
 def vote_concepts(
-    concepts: pd.DataFrame,
     x: Rows,
+    concepts: pd.DataFrame,
     *,
     present_at: float = 0.5,
     certainty: pd.DataFrame | None = None,

@@ -16,7 +16,12 @@ from .code_metrics import CodeMetrics, Codes, code_metrics
 from .matching import rho_geom
 from .solver import ConeFit, cone_fit
 from ..core.devices import Device, own_modes, pick_device
-from ..core.dictionary import Dictionary, check_rows, is_transcoder
+from centroid_affinity.core.dictionary import (
+    Dictionary,
+    check_dictionary,
+    check_rows,
+    is_transcoder,
+)
 from centroid_affinity.core.errors import (
     InputError,
     InputTypeError,
@@ -26,8 +31,8 @@ from centroid_affinity.core.errors import (
     check_number,
     warn,
 )
+from ..core.results import Result
 from ..core.rows import Matrix, Rows, as_rows, moments
-from ..dictionaries.evaluation import check_dictionary
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -37,7 +42,7 @@ __all__ = ['Alignment', 'align']
 
 # %% ../../nbs/5_cones/506_alignment.ipynb #46552c4c
 @dataclass(frozen=True)
-class Alignment:
+class Alignment(Result):
     """The cones paper's metrics.
 
     `correlations` is `[atoms, concepts]`, and 0 for dead atoms. `concept_r2` is each concept's own

@@ -97,9 +97,10 @@ _VERDICTS = {
 def _judged(observed: pd.Series, draws: dict[str, pd.DataFrame], sign: Any = 1) -> pd.DataFrame:
     table = observed.to_frame("observed")
     for kind, values in draws.items():
-        table[kind] = values.mean().to_numpy()
+        # Held-out R² has no floor, and one wild draw would drag a mean far below the rest.
+        table[kind] = values.median().to_numpy()
     for kind, values in draws.items():
-        table[f"{kind}_sd"] = values.std().to_numpy()
+        table[f"{kind}_sd"] = 1.4826 * (values - values.median()).abs().median().to_numpy()
     for kind, values in draws.items():
         beaten = (sign * (observed.to_numpy() - values.to_numpy()) > 1e-6).sum(0)
         p = (1 + len(values) - beaten) / (1 + len(values))
@@ -151,7 +152,7 @@ def calibrate(
 ) -> pd.DataFrame:
     """Each metric of `align` on the rows `x`, beside two nulls, with a rank test and a verdict.
 
-    The columns are `observed`, then each null's mean, standard deviation and p-value. `per_concept`
+    The columns are `observed`, then each null's median, robust deviation and p-value. `per_concept`
     gives a row for each concept, which tests its own held-out R². `geometric=False` skips the
     costly metrics on directions, as does an `[n, m]` array of labels in place of a reference. The
     nulls take their mean and covariance from `train`, if you give the dictionary's training rows.

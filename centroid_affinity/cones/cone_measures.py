@@ -25,9 +25,9 @@ if TYPE_CHECKING:
 __all__ = ['cone_project', 'containment', 'budget_coverage']
 
 # %% ../../nbs/5_cones/507_containment.ipynb #30889d89
-def cone_project(atoms: Dictionary | Matrix, points: Matrix, *, device: Device = None) -> Tensor:
-    """The nearest point of the atoms' cone to each row of `points`, in the points' own units."""
-    d, v = directions_of("atoms", atoms), directions_of("points", points)
+def cone_project(atoms: Dictionary | Matrix, targets: Matrix, *, device: Device = None) -> Tensor:
+    """The nearest point of the atoms' cone to each row of `targets`, in their own units."""
+    d, v = directions_of("atoms", atoms), directions_of("targets", targets)
     nearest, some = torch.zeros_like(v), v.any(1)
     if some.any():
         alpha = cone_fit(d, v[some], l1=0, device=device).coefficients

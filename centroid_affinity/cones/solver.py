@@ -15,6 +15,7 @@ from torch import Tensor
 from ..core.devices import Device, own_modes, pick_device
 from ..core.dictionary import Dictionary
 from ..core.errors import InputError, check_count, check_number, warn
+from ..core.results import Result
 from ..core.rows import Matrix, as_rows
 
 if TYPE_CHECKING:
@@ -197,8 +198,8 @@ def unit_pair(
 
 # %% ../../nbs/5_cones/501_solver.ipynb #d0d37aa3
 @dataclass(frozen=True)
-class ConeFit:
-    """How unit targets are made of unit atoms. All but `coverage` have a row per target."""
+class ConeFit(Result):
+    """How unit targets are made of unit atoms. Each tensor has a row per target."""
 
     coefficients: Tensor = field(repr=False)
     residual: Tensor = field(repr=False)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from .devices import Device, own_modes, pick_device, seeded
-from .errors import FormatError, InputError, as_matrix, warn
+from .errors import FormatError, InputError, InputTypeError, as_matrix, warn
 from centroid_affinity.core.files import (
     PathLike,
     check_vacant,
@@ -137,6 +137,24 @@ def encoded_batches(dictionary: Dictionary, rows: Rows) -> Iterator[tuple[Tensor
             x = batch.to(atoms)
             codes = dictionary._encode(x)
         yield x, codes
+
+
+def check_dictionary(argument: str, value: object) -> None:
+    """Refuse anything but one of our dictionaries."""
+    if not isinstance(value, Dictionary):
+        raise InputTypeError(
+            f"{argument} must be a Dictionary, not {type(value).__name__}. "
+            "Wrap another library's autoencoder, or bare atoms, with as_dictionary."
+        )
+
+
+def refuse_transcoder(dictionary: Dictionary) -> None:
+    """Refuse a dictionary whose output is not meant to equal its input."""
+    if is_transcoder(dictionary):
+        raise InputError(
+            "This dictionary is a transcoder: it predicts a component's output, and does not "
+            "rebuild its input. Compare dictionary(x) with that output."
+        )
 
 # %% ../../nbs/0_core/005_dictionary.ipynb #bdfbecb3
 def _families(base: type[Dictionary] = Dictionary) -> dict[str, type[Dictionary]]:

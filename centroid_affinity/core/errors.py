@@ -119,3 +119,15 @@ def as_matrix(argument: str, values: Any) -> Tensor:
     matrix = matrix if matrix.dtype == torch.float64 else matrix.float()
     check_finite(argument, matrix)
     return matrix
+
+
+def as_labels(argument: str, labels: Any, n: int) -> Tensor:
+    """One class index for each of `n` rows."""
+    values = as_tensor(argument, labels).cpu()
+    if values.shape != (n,):
+        raise InputError(f"{argument} must have shape [{n}], one per row, not {[*values.shape]}.")
+    if (values.double() % 1 != 0).any() or (values < 0).any():
+        raise InputError(
+            f"{argument} must be class indices from 0 up. Leave out rows that have no class."
+        )
+    return values.long()

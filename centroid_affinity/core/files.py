@@ -41,6 +41,14 @@ def make_folder(folder: PathLike) -> Path:
     return path
 
 
+def read_text(path: Path, remedy: str) -> str:
+    """A UTF-8 file's text. `remedy` is what to do about any other file."""
+    with suppress(UnicodeDecodeError):
+        if "\0" not in (text := path.read_text(encoding="utf-8-sig")):
+            return text
+    raise InputError(f"{path} is not UTF-8 text. {remedy}")
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """Replace the file in one step."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..core.errors import InputError, NotFoundError, some, warn
-from ..core.files import PathLike
+from ..core.files import PathLike, read_text
 from .cub import cub_concepts, find_cub
 
 if TYPE_CHECKING:
@@ -29,13 +29,7 @@ __all__ = ['read_concepts']
 def _text_grid(path: Path) -> pd.DataFrame:
     import pandas as pd
 
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8' or as xlsx.") from error
-    if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8' or as xlsx.")
-
+    text = read_text(path, "Save it as 'CSV UTF-8' or as xlsx.")
     text = re.sub(r"(?m)^```.*", "", text)  # a fence, from a language model's answer
 
     def split(separator: str) -> list[list[str]]:

@@ -16,7 +16,7 @@ from centroid_affinity.core.errors import (
     check_choice,
     check_count,
 )
-from ..core.files import PathLike
+from ..core.files import PathLike, read_text
 from ..core.rows import Samples
 from ..core.voting import check_vote, majority
 
@@ -37,11 +37,9 @@ def find_cub(folder: Path) -> Path | None:
 
 def _lines(path: Path) -> list[str]:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = read_text(path, "Unpack the archive again.")
     except FileNotFoundError as error:
         raise NotFoundError(f"CUB's file {path} is missing. Unpack the archive again.") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Unpack the archive again.") from error
     return [line.strip() for line in text.splitlines() if line.strip()]
 
 

@@ -41,11 +41,17 @@ def as_rgb(image: Image) -> Image:
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Name the file in any error from reading it."""
-    from PIL.Image import DecompressionBombError
+    from PIL import Image
 
     try:
         yield
-    except (OSError, ValueError, SyntaxError, DecompressionBombError) as error:
+    except Image.DecompressionBombError as error:
+        limit = 2 * (Image.MAX_IMAGE_PIXELS or 0)
+        raise InputError(
+            f"The image {path} has over {limit:,} pixels, which take {3 * limit / 1e9:.1f} GB. "
+            "Resize or remove it."
+        ) from error
+    except (OSError, ValueError, SyntaxError) as error:
         raise InputError(f"Cannot read the image {path}: {error}. Mend or remove it.") from error
 
 

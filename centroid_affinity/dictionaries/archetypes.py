@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..core.rows import Rows, shuffled
-from .k_means import Classical
+from .learners import Classical
 
 # %% auto #0
 __all__ = []

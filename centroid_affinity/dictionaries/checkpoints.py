@@ -11,11 +11,10 @@ from pathlib import Path
 import torch
 
 from ..core.devices import own_modes
-from ..core.dictionary import Dictionary
+from ..core.dictionary import Dictionary, check_dictionary
 from ..core.errors import FormatError, InputError, check_choice
 from ..core.files import PathLike, make_folder, write_atomically, write_json
 from .autoencoder import SparseAutoencoder
-from .evaluation import check_dictionary
 from .imported import Checkpoint, Imported, imported
 from .linear_encoder import LinearEncoder
 from .principal_components import PrincipalComponents

@@ -11,7 +11,8 @@ from ..core.errors import InputError, check_choice, check_count
 from ..core.rows import Matrix, as_rows, moments
 from .archetypes import Archetypes
 from .fitting import FAMILIES
-from .k_means import Classical, KMeans
+from .k_means import KMeans
+from .learners import Classical
 from .nonnegative import Nmf
 from .principal_components import PrincipalComponents
 

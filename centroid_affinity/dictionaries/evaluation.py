@@ -16,12 +16,14 @@ from torch import Tensor
 from ..core.devices import Device, own_modes
 from centroid_affinity.core.dictionary import (
     Dictionary,
+    check_dictionary,
     check_rows,
     encoded_batches,
-    is_transcoder,
     placed,
+    refuse_transcoder,
 )
-from ..core.errors import InputError, InputTypeError
+from ..core.errors import InputError
+from ..core.results import Result
 from ..core.rows import Matrix, Rows, as_rows, moments
 
 if TYPE_CHECKING:
@@ -31,15 +33,6 @@ if TYPE_CHECKING:
 __all__ = ['Evaluation', 'evaluate', 'pooled_codes']
 
 # %% ../../nbs/4_dictionaries/450_evaluation.ipynb #fac7f486
-def check_dictionary(argument: str, value: object) -> None:
-    """Refuse anything but one of our dictionaries."""
-    if not isinstance(value, Dictionary):
-        raise InputTypeError(
-            f"{argument} must be a Dictionary, not {type(value).__name__}. "
-            "Wrap another library's autoencoder, or bare atoms, with as_dictionary."
-        )
-
-
 def rebuilt(dictionary: Dictionary, x: Tensor, codes: Tensor) -> Tensor:
     """The reconstruction of a batch. Some imported autoencoders need its rows, beside its codes."""
     with own_modes(grad=False):
@@ -47,18 +40,9 @@ def rebuilt(dictionary: Dictionary, x: Tensor, codes: Tensor) -> Tensor:
         result: Tensor = dictionary._decode(codes) if rebuild is None else rebuild(x, codes)
     return result
 
-
-def refuse_transcoder(dictionary: Dictionary) -> None:
-    """Refuse a dictionary whose output is not meant to equal its input."""
-    if is_transcoder(dictionary):
-        raise InputError(
-            "This dictionary is a transcoder: it predicts a component's output, and does not "
-            "rebuild its input. Compare dictionary(x) with that output."
-        )
-
 # %% ../../nbs/4_dictionaries/450_evaluation.ipynb #24296b3b
 @dataclass(frozen=True)
-class Evaluation:
+class Evaluation(Result):
     """A dictionary on some rows. `firing` is the share of rows in which each atom is active."""
 
     explained_variance: float

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from ..core.devices import Device
-from ..core.dictionary import Dictionary, check_rows, placed
+from ..core.dictionary import Dictionary, check_dictionary, check_rows, placed
 from ..core.errors import InputError, as_tensor, check_count
 from ..core.rows import Matrix, Rows, as_rows, samples_of
-from .evaluation import check_dictionary, whole_samples
+from .evaluation import whole_samples
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -6,63 +6,16 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
-from typing import Any
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from ..core.devices import generator
-from ..core.dictionary import Dictionary
 from ..core.errors import InputError
 from ..core.rows import Rows
+from .learners import Classical, one_pass, sample_of
 
 # %% auto #0
 __all__ = []
-
-# %% ../../nbs/4_dictionaries/460_k_means.ipynb #7133957b
-class Classical(Dictionary):
-    """Atoms from a classical learner, and the mean of the rows that it saw."""
-
-    _atoms: Tensor
-    _mean: Tensor
-
-    def __init__(self, width: int, n_atoms: int) -> None:
-        super().__init__(width=width, n_atoms=n_atoms)
-        self.register_buffer("_atoms", torch.zeros(n_atoms, width))
-        self.register_buffer("_mean", torch.zeros(width))
-
-    @property
-    def atoms(self) -> Tensor:
-        return self._atoms
-
-    def _learn(self, rows: Rows, seed: int) -> Tensor:
-        """The atoms for these rows."""
-        raise NotImplementedError
-
-
-_IN_MEMORY = 2**23  # numbers; 64 MB in float64
-
-
-def as_array(rows: Rows) -> NDArray[Any]:
-    """The rows in float64, which keeps their digits when they lie far from zero."""
-    return rows.tensor().cpu().double().numpy()
-
-
-def sample_of(rows: Rows, n_atoms: int, seed: int) -> NDArray[Any]:
-    """All the rows if they fit in memory, and otherwise a random sample."""
-    size = max(_IN_MEMORY // rows.width, 4 * n_atoms)
-    return as_array(rows[torch.randperm(len(rows), generator=generator(seed))[:size].sort().values])
-
-
-def one_pass(rows: Rows, size: int, seed: int) -> Iterator[NDArray[Any]]:
-    """Every row once, in shuffled batches of at least `size`."""
-    from tqdm import tqdm
-
-    order = torch.randperm(len(rows), generator=generator(seed + 1))
-    parts = order.tensor_split(max(1, len(rows) // size))
-    return (as_array(rows[part]) for part in tqdm(parts, "Fitting", leave=False, delay=1))
 
 # %% ../../nbs/4_dictionaries/460_k_means.ipynb #150c3d92
 class KMeans(Classical):

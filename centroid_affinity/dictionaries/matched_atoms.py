@@ -17,6 +17,7 @@ from torch import Tensor
 from ..core.devices import own_modes
 from ..core.dictionary import Dictionary, check_rows
 from ..core.errors import InputError, InputTypeError
+from ..core.results import Result
 from ..core.rows import Matrix, as_rows
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def _check_origins(dictionaries: list[Dictionary]) -> None:
 
 # %% ../../nbs/4_dictionaries/452_matched_atoms.ipynb #cd9b5fd9
 @dataclass(frozen=True)
-class Stability:
+class Stability(Result):
     """Atoms paired one to one, for every two dictionaries. `cosine` is the mean over all pairs."""
 
     cosine: float

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..core.errors import InputError, warn
 from ..core.rows import Rows
-from .k_means import Classical, one_pass, sample_of
+from .learners import Classical, one_pass, sample_of
 
 # %% auto #0
 __all__ = []

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..core.errors import InputError
 from ..core.rows import Rows
-from .k_means import Classical, one_pass
+from .learners import Classical, one_pass
 
 # %% auto #0
 __all__ = []

@@ -17,25 +17,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..core.devices import Device
-from ..core.dictionary import Dictionary, check_rows, encoded_batches, placed
-from ..core.errors import InputError, as_tensor, check_finite, warn
+from centroid_affinity.core.dictionary import (
+    Dictionary,
+    check_dictionary,
+    check_rows,
+    encoded_batches,
+    placed,
+)
+from ..core.errors import InputError, as_labels, check_finite, warn
 from ..core.rows import Matrix, as_rows
-from .evaluation import check_dictionary
 
 # %% auto #0
 __all__ = ['probe_accuracy']
-
-# %% ../../nbs/4_dictionaries/451_probes.ipynb #77883c5d
-def as_labels(argument: str, labels: Any, n: int) -> Tensor:
-    """One class index for each of `n` rows."""
-    values = as_tensor(argument, labels).cpu()
-    if values.shape != (n,):
-        raise InputError(f"{argument} must have shape [{n}], one per row, not {[*values.shape]}.")
-    if (values.double() % 1 != 0).any() or (values < 0).any():
-        raise InputError(
-            f"{argument} must be class indices from 0 up. Leave out rows that have no class."
-        )
-    return values.long()
 
 # %% ../../nbs/4_dictionaries/451_probes.ipynb #bcb3e019
 def as_csr(codes: Tensor) -> Any:

@@ -5,11 +5,12 @@
 # %% ../../nbs/3_features/302_backbones.ipynb #0113e576
 from __future__ import annotations
 
+import importlib
 import json
 import os
-import pkgutil
 import re
 import runpy
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -128,26 +129,40 @@ def _from_folder(folder: Path) -> nn.Module:
     return _from_timm(f"local-dir:{folder}") if is_timm else _from_transformers(str(folder))
 
 
-def _from_function(name: str) -> Backbone:
+def _names_a_function(model: Any) -> bool:
+    is_shaped = isinstance(model, str) and re.fullmatch(r"([\w.]+|.+\.py):\w+", model)
+    return bool(is_shaped) and not Path(model).expanduser().is_dir()
+
+
+def _built_by(name: str) -> Any:
     place, _, function = name.rpartition(":")
+    if place.endswith(".py"):
+        names = runpy.run_path(str(Path(place).expanduser()))
+    else:
+        names = vars(importlib.import_module(place))
+    if not callable(names.get(function)):
+        raise NotFoundError(f"There is no function {function} in {place}")
+    return names[function]()
+
+
+def _from_function(name: str) -> Backbone:
     try:
-        if place.endswith(".py"):
-            build = runpy.run_path(str(Path(place).expanduser()))[function]
-        else:
-            build = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, KeyError) as error:
-        raise NotFoundError(f"There is no function {function} in {place} ({error})") from error
-    built = build()
+        with seeded(0), own_modes(grad=True):  # the function may train the model
+            built = _built_by(name)
+    except Exception as error:  # the user's code can raise anything
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        is_theirs = Path(place.filename).is_file() and place.name != "_built_by"
+        where = f" ({Path(place.filename).name}, line {place.lineno})" if is_theirs else ""
+        cause = error if isinstance(error, NotFoundError) else f"{type(error).__name__}: {error}"
+        raise InputError(f"Cannot build the model {name!r}. {cause}{where}.") from error
     model, transform = built if isinstance(built, tuple) and len(built) == 2 else (built, None)
     if not isinstance(model, nn.Module):
-        raise InputError("It must return a torch.nn.Module, or one and its transform")
+        raise InputError(f"{name} must return a torch.nn.Module, or one and its transform.")
     return Backbone(model, name, lambda: transform or _own_preprocessing(model), transform)
 
 
 def _by_name(name: str) -> Backbone:
     folder = Path(name).expanduser()
-    if re.fullmatch(r"([\w.]+|.+\.py):\w+", name) and not folder.is_dir():
-        return _from_function(name)
     if folder.is_dir():
         model, name = _from_folder(folder), folder.resolve().name
     elif name.startswith("torchvision/"):
@@ -190,6 +205,8 @@ def open_backbone(model: Any) -> Backbone:
         name = Path(getattr(model, "name_or_path", "")).name or type(model).__name__
         name = getattr(model, "pretrained_cfg", {}).get("architecture", name)
         return Backbone(model, name, lambda: _own_preprocessing(model))
+    if _names_a_function(model):
+        return _from_function(model)
     names = "'facebook/dinov2-small', a timm name such as 'timm/resnet50.a1_in1k'"
     with loading(model, names):
         return _by_name(os.fspath(model))

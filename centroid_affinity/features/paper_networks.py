@@ -6,47 +6,21 @@
 from __future__ import annotations
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator, Mapping
-from itertools import islice
+from collections.abc import Iterator, Mapping
 
-import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.data import TensorDataset
 
 from ..core.devices import own_modes, seeded
 from ..core.errors import InputTypeError, check_choice, check_count
-from ..core.rows import shuffled
 from ..data.polygons import Polygon
+from .small_networks import learning
 
 # %% auto #0
 __all__ = ['polygon_network', 'mnist_network']
 
 # %% ../../nbs/3_features/320_paper_networks.ipynb #efc798a0
-def _learning(
-    model: nn.Module,
-    data: tuple[Tensor, ...],
-    loss: Callable[[Tensor, Tensor], Tensor],
-    steps: int,
-    batch_size: int,
-    seed: int,
-) -> Iterator[nn.Module]:
-    """The model before training, and again after each step."""
-    from tqdm import tqdm
-
-    optimizer = torch.optim.Adam(model.parameters(), lr=5e-3, fused=True)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, max(steps, 1))
-    batches = islice(shuffled(len(data[0]), batch_size, seed), steps)
-    yield model.eval()
-    for batch in tqdm(batches, "Training", steps, leave=False, delay=2):
-        with own_modes(grad=True):
-            loss(model(data[0][batch]), data[1][batch]).backward()
-            optimizer.step()
-        optimizer.zero_grad()
-        schedule.step()
-        yield model
-
-
 ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU}
 
 
@@ -65,7 +39,7 @@ def polygon_training(
         points, labels = Polygon(shape).sample(20_000, seed=seed)
         data = points, labels[:, None].float()
     loss = F.binary_cross_entropy_with_logits
-    return _learning(nn.Sequential(layers), data, loss, steps, 256, seed)
+    return learning(nn.Sequential(layers), data, loss, steps, 256, seed)
 
 # %% ../../nbs/3_features/320_paper_networks.ipynb #f5289c2d
 def polygon_network(
@@ -98,4 +72,4 @@ def mnist_network(
         features.append(nn.Flatten())
         head = nn.Linear(features(images[:1]).shape[1], int(labels.max()) + 1)
     model = nn.Sequential(OrderedDict(features=features, head=head))
-    return deque(_learning(model, (images, labels), F.cross_entropy, steps, 64, seed), maxlen=1)[0]
+    return deque(learning(model, (images, labels), F.cross_entropy, steps, 64, seed), maxlen=1)[0]

@@ -5,12 +5,13 @@
 # %% ../../nbs/3_features/301_small_networks.ipynb #78fc20f5
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 from ..core.devices import own_modes, seeded
 from ..core.rows import shuffled
@@ -19,10 +20,34 @@ from ..data.digits import digits
 # %% auto #0
 __all__ = ['digit_network']
 
+# %% ../../nbs/3_features/301_small_networks.ipynb #9bca106e
+def learning(
+    model: nn.Module,
+    data: tuple[Tensor, ...],
+    loss: Callable[[Tensor, Tensor], Tensor],
+    steps: int,
+    batch_size: int,
+    seed: int,
+    weight_decay: float = 0,
+) -> Iterator[nn.Module]:
+    """The model before training, and again after each step."""
+    from tqdm import tqdm
+
+    optimizer = torch.optim.AdamW(model.parameters(), 5e-3, weight_decay=weight_decay, fused=True)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, max(steps, 1))
+    batches = islice(shuffled(len(data[0]), batch_size, seed), steps)
+    yield model.eval()
+    for batch in tqdm(batches, "Training", steps, leave=False, delay=2):
+        with own_modes(grad=True):
+            loss(model(data[0][batch]), data[1][batch]).backward()
+            optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        yield model
+
 # %% ../../nbs/3_features/301_small_networks.ipynb #68698807
 def digit_network(*, seed: int = 0) -> nn.Module:
     """A small classifier with parts `stem`, `mlp` and `head`, trained on `digits()["train"]`."""
-    steps = 400
     with seeded(seed), own_modes(grad=True):
         images, labels = digits()["train"].tensors
         stem = [nn.Conv2d(1, 12, 3), nn.GELU(), nn.Flatten(), nn.Linear(432, 48), nn.LayerNorm(48)]
@@ -33,11 +58,5 @@ def digit_network(*, seed: int = 0) -> nn.Module:
             "head": nn.Linear(48, 10),
         }
         model = nn.Sequential(OrderedDict(parts))
-        optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3, fused=True)
-        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-        for batch in islice(shuffled(len(images), 64, seed), steps):
-            F.cross_entropy(model(images[batch]), labels[batch]).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            schedule.step()
-    return model.eval()
+    stages = learning(model, (images, labels), F.cross_entropy, 400, 64, seed, weight_decay=0.01)
+    return deque(stages, maxlen=1)[0]

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..core.errors import InputError, check_choice, some
 from ..core.files import map_tensors, opened
+from ..core.results import Result
 from ..core.rows import Rows, Samples
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ class _Shards:
 
 # %% ../../nbs/3_features/305_store.ipynb #5e876550
 @dataclass(frozen=True, eq=False, repr=False)
-class Features:
+class Features(Result):
     """Extracted features: `features[space]`, or `features[component, space]`, gives `Rows`."""
 
     _tables: Mapping[tuple[str | None, str], Rows]
@@ -101,9 +102,6 @@ class Features:
 
     def __repr__(self) -> str:
         return f"Features of {int(self._chosen.sum())} samples\n{self.to_frame()}"
-
-    def _repr_html_(self) -> str:
-        return str(self.to_frame().to_html(index=False))
 
 # %% ../../nbs/3_features/305_store.ipynb #ceef3950
 def open_store(

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from ..core.errors import InputError, InputTypeError, NotFoundError, some, warn
-from ..core.files import PathLike
+from ..core.files import PathLike, read_text
 
 # %% auto #0
 __all__ = []
@@ -28,12 +28,7 @@ def _lines(path: Path) -> list[str]:
             f"There is no word list {path}. Give a text file with one word on each line, "
             "or a Python list of words."
         )
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it as plain text in UTF-8.") from error
-    if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 text. Save it as plain text in UTF-8.")
+    text = read_text(path, "Save it as plain text in UTF-8.")
     # Files that were joined end to end keep their byte-order marks.
     lines = [line.strip() for line in text.replace("\ufeff", "").splitlines() if line.strip()]
     lines = [line for line in lines if not line.startswith("```")]

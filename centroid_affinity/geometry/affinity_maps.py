@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import InputError, check_choice, check_count, check_number
+from ..core.results import Result
 from .capture import Tap, as_result, listen
 from .centroids import CentroidTap
 from .component import Site, borrowed, find_site
@@ -72,7 +73,7 @@ def as_batch(x: Any) -> Tensor:
 
 # %% ../../nbs/1_geometry/108_affinity_maps.ipynb #1d4dc139
 @dataclass(frozen=True, eq=False)
-class Affinity:
+class Affinity(Result):
     """The effective `dimension` of a `space` in a ball at each place. Lower is more affine.
 
     `coordinates` name the places: `point` for a batch, `t` along a path, `x` and `y` over a map.

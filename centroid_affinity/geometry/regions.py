@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..core.devices import own_modes
 from ..core.errors import InputError, InputTypeError, as_tensor, check_finite, some
+from ..core.results import Result
 from .convex_polygons import BORDER, Polygons, cross, holders
 from .cutting import Largest, Sign, refined, tolerances
 
@@ -115,7 +116,7 @@ def _decision_boundary(regions: Polygons, outputs: Tensor) -> Tensor:
 
 # %% ../../nbs/1_geometry/134_regions.ipynb #b4e076dc
 @dataclass(frozen=True, eq=False, repr=False)
-class Partition:
+class Partition(Result):
     """The linear regions of a model over the box `bounds`. All tensors are float64, on the CPU.
 
     `layers` names the layers that can cut, in the order in which they run.

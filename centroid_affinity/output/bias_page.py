@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from ..core.phrases import listed
 from .bias_plots import atom_map
 from .html import Html, figure, heading, render, table
 from ..studies.bias_experiment import BiasResult
-from ..studies.findings import listed
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -21,11 +21,11 @@ if TYPE_CHECKING:
 __all__ = ['explanation', 'bottlenecks']
 
 # %% ../../nbs/8_output/830_bottleneck_plots.ipynb #11e6c837
-def explanation(why: Explanation, row: int = 0, *, top: int = 8, ax: Axes | None = None) -> Axes:
+def explanation(result: Explanation, row: int = 0, *, top: int = 8, ax: Axes | None = None) -> Axes:
     """The concepts that count most for and against one row's class, from `cbm.explain`."""
-    if check_count("row", row, 0) >= len(why.labels):
-        raise InputError(f"row is {row}, but the explanation has {len(why.labels)} rows.")
-    lines = why.to_frame(top).query("row == @row")
+    if check_count("row", row, 0) >= len(result.labels):
+        raise InputError(f"row is {row}, but the explanation has {len(result.labels)} rows.")
+    lines = result.to_frame(top).query("row == @row")
     ax = axes(ax, 5.4, 0.7 + 0.26 * len(lines))
     colours = [COLOURS["activations" if c > 0 else "centroids"] for c in lines.contribution]
     names = [literal(f"{line.concept} = {line.value:.2f}") for line in lines.itertuples()]

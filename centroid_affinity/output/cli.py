@@ -42,6 +42,14 @@ def _from_file(path: Path) -> dict[str, Any]:
     return content
 
 
+class _Help(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, *_: Any, **__: Any) -> None:
+        parser.print_help()
+        if namespace.name in report_notebooks():
+            print(f"\n{_describe(namespace.name)}", end="")
+        parser.exit()
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="centroid-affinity", description="Run centroid_affinity's reports and long jobs."
@@ -49,9 +57,9 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     listing = commands.add_parser("list", help="show the reports and their parameters")
     listing.add_argument("name", nargs="?", help="show only this report")
-    report = commands.add_parser(
-        "report", help="run a report", epilog="'centroid-affinity list' explains every parameter."
-    )
+    report = commands.add_parser("report", help="run a report", add_help=False)
+    explains = "show this, and after a report's name its parameters"
+    report.add_argument("-h", "--help", action=_Help, nargs=0, help=explains)
     report.add_argument("name", help=f"one of: {', '.join(report_notebooks())}")
     report.add_argument("-o", "--out", help="the folder to write to (default: out)")
     report.add_argument(

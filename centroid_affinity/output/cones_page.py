@@ -5,73 +5,26 @@
 # %% ../../nbs/8_output/836_cones_page.ipynb #e5db3160
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..core.errors import check_choice
+from ..core.phrases import MARGIN
 from .cones_plots import radar, sweep
-from .html import Html, claims, figure, heading, number, render
-from .style import FAMILY_NAMES, SHORT_VERDICTS, literal
+from .html import Html, claims, figure, heading
+from .means import CALIBRATED, means_table
+from .style import FAMILY_NAMES, literal
 from ..studies.cone_claims import METRIC_NAMES, cone_claims, space_finding
 from ..studies.cone_grids import recommend
 from ..studies.cones_experiment import ConesResult
-from ..studies.findings import MARGIN
 
 if TYPE_CHECKING:
     import pandas as pd
 
 # %% auto #0
-__all__ = ['cones_summary', 'cones_claims', 'cones_table', 'cones_nulls', 'cones_figures', 'sweep_summary']
+__all__ = ['cones_summary', 'cones_claims', 'cones_table', 'cones_nulls', 'cones_figures']
 
 # %% ../../nbs/8_output/836_cones_page.ipynb #496d8830
-_MEANS = """
-<div class="scroll"><table class="dense"><thead><tr>
-{% for name in settings %}<th class="text">{{ name }}</th>{% endfor %}
-{% for name in metrics %}<th>{{ name }}</th>{% endfor %}</tr></thead>
-{% for model, lines in models %}<tbody>
-<tr><th class="text group" colspan="{{ (settings + metrics) | length }}">{{ model }}</th></tr>
-{% for values, scores in lines %}<tr>
-{% for value in values %}<td class="text">{{ value | number }}</td>{% endfor %}
-{% for text, spread in scores %}
-<td>{{ text }}{% if spread %}<small>± {{ spread }}</small>{% endif %}</td>{% endfor %}
-</tr>{% endfor %}</tbody>{% endfor %}
-</table></div>
-"""
-_TITLES = METRIC_NAMES | {
-    "n_atoms": "atoms",
-    "active_atoms": "active",
-    "r2_held_out_covariance": "covariance null",
-    "r2_held_out_verdict": "beats nulls",
-    "explained_variance": "explained variance",
-    "cbm_accuracy": "CBM accuracy",
-}
 _PAPER = ["rho_geom", "rho_act", "coverage", "r2", "match_entropy", "f1"]
-_CALIBRATED = ["r2_held_out", "r2_held_out_covariance", "r2_held_out_verdict"]
-
-
-def _summed_up(values: pd.Series) -> tuple[str, str]:
-    """Some seeds' mean and standard deviation, or their verdict."""
-    if values.name.endswith("verdict"):
-        verdicts = values.dropna().unique()
-        return SHORT_VERDICTS[verdicts[0]] if len(verdicts) == 1 else "varies", ""
-    style, has_spread = ".1f" if values.name == "active_atoms" else ".3f", values.nunique() > 1
-    return number(values.mean(), style), number(values.std(), style) if has_spread else ""
-
-
-def _means(cells: pd.DataFrame, settings: Sequence[str], metrics: Sequence[str]) -> Html:
-    metrics = [metric for metric in metrics if metric in cells]
-    models = [
-        (
-            model,
-            [
-                (values, [_summed_up(seeds[metric]) for metric in metrics])
-                for values, seeds in group.groupby(list(settings), sort=False, dropna=False)
-            ],
-        )
-        for model, group in cells.groupby("model", sort=False)
-    ]
-    settings, metrics = ([_TITLES.get(key, key) for key in keys] for keys in (settings, metrics))
-    return render(_MEANS, models=models, settings=settings, metrics=metrics)
 
 # %% ../../nbs/8_output/836_cones_page.ipynb #07ee05f9
 def _advice(model: str, cells: pd.DataFrame) -> tuple[str, str]:
@@ -139,10 +92,10 @@ def cones_table(result: ConesResult, study: str) -> Html:
     )
     leading = {
         "sanity": ["r2_held_out"],
-        "family": ["active_atoms", *_CALIBRATED],
+        "family": ["active_atoms", *CALIBRATED],
         "layer": ["r2_labels", "best_atom_correlation"],
     }
-    return _means(cells, _SETTINGS[study], [*leading.get(study, _CALIBRATED), *_PAPER])
+    return means_table(cells, _SETTINGS[study], [*leading.get(study, CALIBRATED), *_PAPER])
 
 
 def cones_nulls(result: ConesResult) -> Html:
@@ -165,7 +118,7 @@ def cones_nulls(result: ConesResult) -> Html:
         for cells in [result.of(study)]
         for key, name in shown.items()
     ]
-    return _means(pd.concat(parts), ["setting", "metric"], list(ends.values()))
+    return means_table(pd.concat(parts), ["setting", "metric"], list(ends.values()))
 
 
 def cones_figures(result: ConesResult, study: str) -> Html:
@@ -182,22 +135,3 @@ def cones_figures(result: ConesResult, study: str) -> Html:
         f"The paper's metrics at each {setting}, each scaled by its largest value (its Figure 3).",
     )
     return Html(figure(lines, captions[0]).markup + figure(rings, captions[1]).markup)
-
-# %% ../../nbs/8_output/836_cones_page.ipynb #328c79e7
-def sweep_summary(table: pd.DataFrame) -> Html:
-    """The table from `sweep`: its failed cells, a plot, and its means over seeds."""
-    done, failed = table[table.error.isna()], table.error.dropna()
-    facts = {"Cells": f"{len(done):,} finished and {len(failed):,} failed"}
-    top = heading(f"Sweep of {table.model.iloc[0]}", facts, notes=failed.unique())
-    if done.empty:
-        return top
-    names = ["component", "space", "kind", "expansion", "k", "steps"]
-    varied = [name for name in names if done[name].nunique(dropna=False) > 1] or ["k"]
-    # Each space has its own bottleneck, so only the labels compare one with another.
-    metric = "r2_labels" if {"component", "space"} & set(varied) else "r2_held_out"
-    setting = max(varied, key=lambda name: done[name].nunique())
-    others = done[[name for name in varied if name != setting] or ["space"]]
-    lines = done.assign(line=[", ".join(map(number, row)) for row in others.to_numpy()])
-    plot = figure(sweep(lines, setting, metric, by="line"), "Means and spread over the seeds.")
-    scores = [*_CALIBRATED, "r2_labels", "explained_variance", "coverage", "f1"]
-    return Html(top.markup + plot.markup + _means(done, varied, scores).markup)

@@ -65,13 +65,13 @@ def cloud(
     *,
     method: str = "pca",
     colours: Any = None,
-    at_most: int = 5000,
+    max_points: int = 5000,
     seed: int = 0,
     ax: Axes | None = None,
 ) -> Axes:
     """`[n, d]` points or `Rows`, seen by "pca" or "tsne". `colours` maps each label to a colour.
 
-    `Rows` bring their own labels. A cloud of over `at_most` points is thinned at random.
+    `Rows` bring their own labels. A cloud of over `max_points` points is thinned at random.
     """
     check_choice("method", method, ["pca", "tsne"])
     rows = as_rows(points, "points", at_least=2)
@@ -80,7 +80,7 @@ def cloud(
     if labels is not None and len(labels) != len(rows):
         raise InputError(f"There are {len(labels)} labels for {len(rows)} points.")
     order = torch.randperm(len(rows), generator=generator(seed))  # no class is drawn on top
-    kept = order[: check_count("at_most", at_most, 2)]
+    kept = order[: check_count("max_points", max_points, 2)]
     plane, names = _in_the_plane(np.asarray(rows[kept]), method, seed)
     ax = axes(ax, 4.6, 3.6)
     if labels is None:

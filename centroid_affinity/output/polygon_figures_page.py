@@ -68,7 +68,7 @@ def _dots(ax: Axes, points: Tensor, groups: Tensor, title: str) -> None:
 
 def _cloud(ax: Axes, run: PolygonRun, points: Tensor, method: str, title: str) -> None:
     options: dict[str, Any] = {"colours": dict(enumerate(_PALETTE)), "seed": run.seed}
-    cloud(points, run.sectors, method=method, at_most=1000, ax=ax, **options)
+    cloud(points, run.sectors, method=method, max_points=1000, ax=ax, **options)
     _titled(ax, title)
 
 

@@ -17,7 +17,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..core.devices import pick_device
+from ..core.errors import InputError
 from ..core.files import make_folder, write_json, write_table
+from ..data.digits import digit_concepts, digits
+from ..features.small_networks import digit_network
 from .html import Html, render
 from .parameters import checked_parameters, parameters_of, read_report
 
@@ -73,13 +76,25 @@ _RECORD = """
 class Report:
     """A running report. `namespace` is its notebook's `globals()`, which hold its parameters."""
 
+    out: Path
+    parameters: dict[str, Any]
+
     def __init__(self, name: str, namespace: MutableMapping[str, Any]) -> None:
         names = [*parameters_of(read_report(name)), *_injected(namespace)]
         self.name, self._started = name, time.monotonic()
         self.parameters = checked_parameters(name, {key: namespace[key] for key in names})
         namespace.update(self.parameters)  # plain papermill guesses each value's type
         self._device = pick_device(self.parameters["device"])
-        self.out: Path = make_folder(self.parameters["out"])
+        self.out = make_folder(self.parameters["out"])
+
+    def subject(self, model: Any, data: Any, concepts: Any, component: Any) -> tuple[Any, ...]:
+        """The four as they are, or the embedded digits' if neither `model` nor `data` is set."""
+        if (model is None) != (data is None):
+            raise InputError("Set both model and data, or neither to use the embedded digits.")
+        if model is not None:
+            return model, data, concepts, component
+        network = digit_network(seed=self.parameters["seed"])
+        return network, digits(), concepts or digit_concepts(), component or "mlp"
 
     def save_table(self, name: str, frame: pd.DataFrame) -> Path:
         """Write a DataFrame, without its index, to `name.csv` beside the page."""

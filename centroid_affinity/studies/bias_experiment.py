@@ -21,6 +21,7 @@ from ..core.devices import Device
 from ..core.dictionary import Dictionary, encoded_batches
 from ..core.errors import InputError, check_choice, warn
 from ..core.files import PathLike
+from ..core.results import Result
 from ..core.rows import Rows
 from ..dictionaries.fitting import fit_sae
 from ..features.extraction import Extraction, Request
@@ -36,7 +37,7 @@ __all__ = ['BiasResult', 'bias']
 
 # %% ../../nbs/7_studies/760_bias_experiment.ipynb #0085e0f6
 @dataclass(frozen=True, repr=False)
-class BiasResult:
+class BiasResult(Result):
     """The result of `bias`.
 
     `similarity` is `[atoms, concepts]`. `atoms` has each atom's concept and the share of rows where

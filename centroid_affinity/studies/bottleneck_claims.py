@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ..core.phrases import listed
 from .bottleneck_trials import BottleneckTrial, paired
 from .bottlenecks_experiment import BottlenecksResult
-from .findings import listed
 
 # %% auto #0
 __all__ = []

@@ -19,6 +19,7 @@ from ..concepts.word_fitting import WORD_KINDS, fit_word_cbm
 from ..core.devices import Device
 from ..core.errors import InputError, InputTypeError, check_choice
 from ..core.files import PathLike, make_folder, write_table
+from ..core.results import Result
 from ..core.rows import Rows
 from ..data.sources import Data
 from ..dictionaries.probes import probe_accuracy
@@ -38,7 +39,7 @@ __all__ = ['BottlenecksResult', 'bottlenecks']
 
 # %% ../../nbs/7_studies/741_bottlenecks_experiment.ipynb #cc6ae963
 @dataclass(frozen=True, repr=False)
-class BottlenecksResult:
+class BottlenecksResult(Result):
     """The result of `bottlenecks`. `study["joint"]` is one variant's trained model."""
 
     probe_accuracy: float
@@ -131,7 +132,7 @@ def bottlenecks(
     words: PathLike | Iterable[str] | None = None,
     word_model: PathLike = DEFAULT_MODEL,
     component: str | None = None,
-    space: str = "embedding",
+    space: str | None = None,
     steps: int | None = None,
     transform: Callable[[Any], Any] | None = None,
     precision: str = "auto",
@@ -143,7 +144,9 @@ def bottlenecks(
 
     `concepts` is a file or a DataFrame; CUB's attributes are found by themselves. `words` is a list
     or a text file, which `word_model` reads. `cache` is a folder that keeps features and vectors.
+    `space` is the "embedding" by default, or the "activations" if a `component` is named.
     """
+    space = space or ("activations" if component else "embedding")
     if not isinstance(space, str) or not isinstance(component, str | None):
         raise InputTypeError("This compares bottlenecks on one component and one space. Name one.")
     notes, folder = list[str](), None if cache is None else Path(cache).expanduser()

@@ -14,6 +14,7 @@ from torch import nn
 from ..core.devices import Device, generator
 from ..core.errors import InputError, check_count
 from ..core.files import PathLike
+from ..core.results import Result
 from .prompts import Prompted, check_sampling, ranked
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ _MODEL, _LAYER, _NEURON = "gpt2-large", 31, 892
 
 # %% ../../nbs/7_studies/711_circuit_experiment.ipynb #ebcfee40
 @dataclass(frozen=True, eq=False)
-class CircuitResult:
+class CircuitResult(Result):
     """One layer's `neurons` under both scores, and the directed score's best in all `layers`.
 
     A neuron has a `logit_change` if it is among the top by the `plain` or the `directed` score, is

@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
+from ..core.phrases import MARGIN, by_gap, listed, together
 from .cones_experiment import ConesResult
-from .findings import MARGIN, by_gap, listed, together
 
 if TYPE_CHECKING:
     import pandas as pd

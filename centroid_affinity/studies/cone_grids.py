@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
+from ..core.phrases import MARGIN
 from ..features.anatomy import default_component
 from ..features.store import Features
-from .findings import MARGIN
 from .sweeping import Runner, cells_of
 from .trials import Cell
 

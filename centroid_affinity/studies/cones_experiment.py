@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from ..core.devices import Device
 from ..core.errors import InputError, check_choice, check_count, check_number
 from ..core.files import PathLike, fingerprint, make_folder
+from ..core.results import Result
 from ..features.backbones import library_of, open_backbone
 from ..features.extraction import Extraction, Request
 from ..features.tokens import TokenChoice
@@ -30,7 +31,7 @@ __all__ = ['ConesResult', 'cones']
 
 # %% ../../nbs/7_studies/753_cones_experiment.ipynb #3df1db88
 @dataclass(frozen=True, repr=False)
-class ConesResult:
+class ConesResult(Result):
     """The result of `cones`. Its table has a row for each model, study, setting and seed."""
 
     table: pd.DataFrame
@@ -82,7 +83,7 @@ def cones(
     data: Any,
     concepts: Any = None,
     *,
-    components: Sequence[str] | None = None,
+    components: str | Sequence[str] | None = None,
     kinds: Sequence[str] = ("vanilla", "topk", "batchtopk", "jumprelu", "mp", "archetypal"),
     sparsities: Sequence[float] = (0.0012, 0.0024, 0.005, 0.012, 0.024, 0.05, 0.1),
     expansions: Sequence[float] = (1, 2, 4, 8),

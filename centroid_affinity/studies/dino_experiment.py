@@ -20,7 +20,9 @@ from torch import Tensor
 from ..core.devices import Device, generator, pick_device, pick_precision
 from ..core.errors import InputError, check_count, check_number
 from ..core.files import PathLike, fingerprint, make_folder
+from ..core.results import Result
 from ..core.rows import Rows
+from ..data.parts import Part
 from ..data.sources import Data, open_data
 from ..dictionaries.fitting import sae_size
 from ..features.anatomy import special_tokens
@@ -29,7 +31,6 @@ from ..features.extraction import extract, on_device
 from ..features.store import Features, open_store
 from .dino_runs import Task, overlap_scores, scored_sae
 from .overlap_experiment import code_overlap
-from .splicing import Part
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -39,7 +40,7 @@ __all__ = ['DinoResult', 'dino']
 
 # %% ../../nbs/7_studies/733_dino.ipynb #2b17b36c
 @dataclass(frozen=True, repr=False)
-class DinoResult:
+class DinoResult(Result):
     """What `dino` measured. `to_frame()` has a line for each autoencoder.
 
     `firing[tokens, space]` is `[seeds, atoms]`, `ratios[space]` pools the seeds, and `neighbours`

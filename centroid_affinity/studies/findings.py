@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING, Any
 from ..concepts.joining import Targets
 from ..core.errors import check_choice
 from ..core.files import PathLike, make_folder, write_table
+from ..core.phrases import MARGIN, by_gap, listed, together
+from ..core.results import Result
 from ..features.extraction import Extraction
 from ..features.store import Features
 from .one_space import SpaceAudit
@@ -23,29 +25,6 @@ if TYPE_CHECKING:
 
 # %% auto #0
 __all__ = ['Audit']
-
-# %% ../../nbs/7_studies/705_findings.ipynb #42e71e3a
-MARGIN = 0.02
-
-
-def listed(parts: list[str]) -> str:
-    """The parts as "a, b and c"."""
-    return " and ".join([", ".join(parts[:-1]), parts[-1]] if len(parts) > 2 else parts)
-
-
-def together(phrases: Mapping[str, str]) -> str:
-    """A phrase for each case, with like cases said together."""
-    groups: dict[str, list[str]] = {}
-    for case, phrase in phrases.items():
-        groups.setdefault(phrase, []).append(case)
-    if len(groups) == 1:
-        return next(iter(groups))
-    return ", and ".join(f"{phrase} on {listed(cases)}" for phrase, cases in groups.items())
-
-
-def by_gap(gap: float, better: str, same: str, worse: str) -> str:
-    """The phrase that fits a difference."""
-    return better if gap > MARGIN else worse if gap < -MARGIN else same
 
 # %% ../../nbs/7_studies/705_findings.ipynb #ae7ecd5c
 _Spaces = Mapping[str, SpaceAudit]
@@ -118,7 +97,7 @@ def _accuracies(spaces: _Spaces, n_held_out: int) -> _Finding:
 
 # %% ../../nbs/7_studies/705_findings.ipynb #079cb84c
 @dataclass(frozen=True, repr=False)
-class Audit:
+class Audit(Result):
     """The result of `audit`. `result["centroids"]` is one space's part of it."""
 
     spaces: dict[str, SpaceAudit]

@@ -17,6 +17,7 @@ from torch.utils.data import TensorDataset
 
 from ..core.devices import Device, generator, own_modes, pick_device
 from ..core.errors import InputError, InputTypeError, check_count, check_number
+from ..core.results import Result
 from ..features.paper_networks import mnist_network
 from ..geometry.affinity_maps import affinity_path
 from ..geometry.softening import soften
@@ -30,7 +31,7 @@ __all__ = ['MnistResult', 'mnist']
 
 # %% ../../nbs/7_studies/717_mnist.ipynb #13b9cce6
 @dataclass(frozen=True, eq=False)
-class MnistResult:
+class MnistResult(Result):
     """`paths` has the dimension at each step, and `networks` each network's accuracy.
 
     `examples` holds the two ends of the first walk between each two classes.

@@ -26,6 +26,7 @@ from centroid_affinity.cones.calibration import (
 from ..cones.cone_measures import compose
 from ..cones.nulls import Nulls
 from ..cones.solver import unit_pair
+from ..core.results import Result
 from ..core.rows import Rows
 from ..dictionaries.autoencoder import SparseAutoencoder
 from ..dictionaries.evaluation import evaluate, pooled_codes
@@ -42,7 +43,7 @@ __all__ = ['SpaceAudit']
 
 # %% ../../nbs/7_studies/704_one_space.ipynb #634b5567
 @dataclass(frozen=True, repr=False)
-class SpaceAudit:
+class SpaceAudit(Result):
     """What the audit trained and measured in one space, on held-out images.
 
     `trained` and `untrained` hold each autoencoder's scores, and `scores` those of the features and

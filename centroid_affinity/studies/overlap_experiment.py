@@ -12,10 +12,14 @@ import torch
 from torch import Tensor
 
 from ..core.devices import own_modes
-from ..core.dictionary import Dictionary, check_rows, encoded_batches
+from centroid_affinity.core.dictionary import (
+    Dictionary,
+    check_dictionary,
+    check_rows,
+    encoded_batches,
+)
 from ..core.errors import InputError
 from ..core.rows import Matrix, as_rows
-from ..dictionaries.evaluation import check_dictionary
 from ..dictionaries.examples import as_indices
 
 if TYPE_CHECKING:

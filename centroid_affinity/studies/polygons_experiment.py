@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ..core.devices import Device, pick_device
 from ..core.errors import InputError, check_choice, check_count, check_number
+from ..core.results import Result
 from ..data.polygons import SHAPES
 from ..dictionaries.probes import probe_accuracy
 from ..features.paper_networks import ACTIVATIONS
@@ -103,7 +104,7 @@ def _features(run: PolygonRun) -> dict[str, float]:
 
 # %% ../../nbs/7_studies/716_polygons.ipynb #1985895c
 @dataclass(frozen=True, eq=False)
-class PolygonsResult:
+class PolygonsResult(Result):
     """The scores of every network. The first network of each kind is kept, to be drawn."""
 
     setting: dict[str, Any]

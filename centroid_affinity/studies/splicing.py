@@ -5,7 +5,7 @@
 # %% ../../nbs/7_studies/730_splicing.ipynb #501e7d57
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,12 +16,18 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from ..core.devices import Device, pick_device, seeded
-from ..core.dictionary import Dictionary, check_rows
+from centroid_affinity.core.dictionary import (
+    Dictionary,
+    check_dictionary,
+    check_rows,
+    refuse_transcoder,
+)
 from ..core.errors import InputError, check_choice
 from ..core.files import PathLike
+from ..core.results import Result
 from ..core.rows import Rows, as_rows
+from ..data.parts import Part
 from ..data.sources import Data, open_data
-from ..dictionaries.evaluation import check_dictionary, refuse_transcoder
 from ..dictionaries.probes import fit_probe
 from ..features.backbones import open_backbone, preparer, weights_fingerprint
 from ..features.extraction import extract, on_device
@@ -101,20 +107,6 @@ def _find_rows(
     return site, choice, layout
 
 # %% ../../nbs/7_studies/730_splicing.ipynb #2f34a606
-class Part:
-    """Some samples, as a dataset."""
-
-    def __init__(self, data: Data, chosen: Sequence[int]) -> None:
-        self.data, self.chosen, self.classes = data, chosen, data.samples.classes
-        self.imgs = [(data.samples.paths[i], data.samples.labels[i]) for i in chosen]
-
-    def __len__(self) -> int:
-        return len(self.chosen)
-
-    def __getitem__(self, index: int) -> tuple[Any, int]:
-        return self.data.load(self.chosen[index]), self.imgs[index][1]
-
-
 def _labelled(data: Data, split: str) -> Part:
     chosen = data.samples.in_split(split) & (torch.tensor(data.samples.labels) >= 0)
     if not chosen.any():
@@ -133,7 +125,7 @@ def _pick_readout(readout: str, output: Tensor, classes: int) -> str:
 
 # %% ../../nbs/7_studies/730_splicing.ipynb #96b9344a
 @dataclass(frozen=True)
-class SplicedAccuracy:
+class SplicedAccuracy(Result):
     """Held-out accuracy of the `original` model, `spliced`, and `zeroed` at the same place.
 
     `agreement` is the share of predictions that splicing leaves as they were.
