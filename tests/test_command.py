@@ -69,7 +69,7 @@ def test_help_after_a_name_explains_that_reports_parameters(capsys):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("own.py:broken", r"ZeroDivisionError: division by zero \(own.py, line 3\)\.$"),
+        ("own.py:broken", r"^[^\n]*RuntimeError: .*Missing key.* \(own.py, line 4\)\.$"),
         ("own.py:absent", r"There is no function absent in own.py\.$"),
         ("own.py:nothing", "must return a torch.nn.Module"),
         ("absent.py:build", r"No such file.*absent\.py'\.$"),
@@ -77,7 +77,8 @@ def test_help_after_a_name_explains_that_reports_parameters(capsys):
     ],
 )
 def test_a_function_that_builds_no_model_is_named(home, name, message):
-    Path("own.py").write_text("def nothing(): pass\ndef broken():\n    return 1 / 0\n")
+    broken = "def broken():\n    torch.nn.Linear(1, 1).load_state_dict({})\n"
+    Path("own.py").write_text(f"import torch\ndef nothing(): pass\n{broken}")
     with pytest.raises(ca.InputError, match=message):
         ca.extract(name, ca.digits())
 

@@ -26,16 +26,19 @@ def test_exports_and_evaluation(kind, tmp_path):
     wrapped = ca.as_dictionary(
         atoms=sae.atoms, encode=sae.encode, offset=sae.decode(torch.zeros(1, 16))[0]
     )
-    expected = ca.probe_accuracy(X, LABELS, X, LABELS, dictionary=sae)
-    for dictionary in (moved, wrapped.cuda()):
+    expected = ca.probe_accuracy(X, LABELS, X, LABELS, dictionary=sae, device="cpu")
+    explained = ca.evaluate(sae, X, device="cpu").explained_variance
+    top = ca.top_examples(sae, X, 1, device="cpu").row
+    for dictionary in (sae, moved, wrapped.cuda()):
         for x in (X, X.cuda()):
             torch.testing.assert_close(dictionary(x), sae(X).to(x.device), atol=1e-4, rtol=0)
             found = ca.evaluate(dictionary, x).explained_variance
-            assert found == pytest.approx(ca.evaluate(sae, X).explained_variance, abs=1e-4)
+            assert found == pytest.approx(explained, abs=1e-4)
             found = ca.probe_accuracy(x, LABELS, x, LABELS, dictionary=dictionary)
             assert found == pytest.approx(expected, abs=0.01)
-            assert ca.top_examples(dictionary, x, 1).row.equals(ca.top_examples(sae, X, 1).row)
+            assert ca.top_examples(dictionary, x, 1).row.equals(top)
             assert len(ca.experiments.code_overlap(dictionary, x, [0], activations=x)) == 499
+    assert sae.atoms.is_cpu
 
 
 def test_splicing_and_the_dino_experiment():

@@ -21,7 +21,12 @@ def test_results_show_their_tables_and_plots_return_the_axes_given():
     sae, cbm = ca.fit_sae(x, k=2, steps=10), ca.fit_cbm(x, labels, (x > 0).float(), steps=10)
     regions, why, grid = ca.partition(net), cbm.explain(x), ca.affinity_map(net, resolution=4, n=8)
     found = ca.align(sae, cbm, x)
-    others = ca.evaluate(sae, x), ca.stability([sae, sae]), ca.evaluate_cbm(cbm, x, labels)
+    others, scores = (
+        (ca.evaluate(sae, x), ca.stability([sae, sae])),
+        ca.evaluate_cbm(cbm, x, labels),
+    )
+    assert f"accuracy = {round(scores.accuracy, 3)}" in scores._repr_html_()
+    assert "converged = True" in found.cone._repr_html_()
     for result in (regions, why, grid, found, found.cone, *others):
         markup = result._repr_html_()
         assert type(result).__name__ in markup and "<table" in markup

@@ -26,7 +26,8 @@ def test_too_many_atoms_to_align(memory):
         ca.align(many, ca.null_dictionary(x, n_atoms=3, k=1), x, device="cpu")
 
 
-def test_an_audit_that_could_not_be_scored_extracts_nothing(tmp_path):
+def test_an_audit_that_could_not_be_scored_extracts_nothing(memory, tmp_path):
+    memory(1e9)
     options = {"component": "mlp", "expansion": 1e6, "cache": tmp_path}
     with pytest.raises(ca.InputError, match=r"1,797 images needs about 690\.0 GB.*Lower expansion"):
         ca.audit(ca.digit_network(), ca.digits(), **options)

@@ -55,7 +55,7 @@ def vote_concepts(
     samples = samples_of(x) if isinstance(x, Rows) else None
     if samples is None or not isinstance(concepts, pd.DataFrame):
         raise InputTypeError(
-            "Give a DataFrame by image, and rows from extract, which know classes."
+            "Give rows from extract, which know their classes, and then a DataFrame by image."
         )
     if (certainty is None) != (min_certainty is None):
         raise InputError("Give certainty and min_certainty together, on the same scale.")

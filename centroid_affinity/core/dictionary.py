@@ -122,9 +122,10 @@ _Kind = TypeVar("_Kind", bound=Dictionary)
 
 def placed(dictionary: _Kind, device: Device) -> _Kind:
     """The dictionary on a device, as a copy if need be: the user's own stays where it is."""
-    where = pick_device(device)
+    own = dictionary.atoms.device
+    where = own if device is None and own.type == "cuda" else pick_device(device)
     # A wrapped encoder is someone else's function, which runs where its own weights are.
-    if dictionary.atoms.device == where or getattr(dictionary, "kind", None) == "wrapped":
+    if own == where or getattr(dictionary, "kind", None) == "wrapped":
         return dictionary
     return copy.deepcopy(dictionary).to(where)
 

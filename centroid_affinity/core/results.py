@@ -5,7 +5,9 @@
 # %% ../../nbs/0_core/007_results.ipynb #d6db609e
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
+from html import escape
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -21,8 +23,21 @@ class Result(ABC):
     @abstractmethod
     def to_frame(self) -> pd.DataFrame: ...
 
+    def _headlines(self, table: pd.DataFrame) -> list[str]:
+        """The single numbers that the table leaves out, and any notes."""
+        found = {k: v for k, v in vars(self).items() if isinstance(v, int | float) and k[0] != "_"}
+        numbers = [
+            f"{name} = {round(value, 3) if isinstance(value, float) else value}"
+            for name, value in found.items()
+            if name not in table.index and not math.isnan(value)
+        ]
+        return [*numbers, *getattr(self, "notes", [])]
+
     def _repr_html_(self) -> str:
         import pandas as pd
 
+        table = self.to_frame()
+        lines = "".join(f"<br>{escape(line)}" for line in self._headlines(table))
         with pd.option_context("display.html.use_mathjax", False, "display.precision", 3):
-            return f"<p><b>{type(self).__name__}</b></p>{self.to_frame()._repr_html_()}"
+            markup = "" if table.empty else table._repr_html_()
+        return f'<p class="tex2jax_ignore"><b>{type(self).__name__}</b>{lines}</p>{markup}'

@@ -14,7 +14,7 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ..core.devices import Device
-from ..core.dictionary import Dictionary
+from ..core.dictionary import Dictionary, placed
 from ..core.errors import InputError, check_choice
 from ..core.rows import Matrix, Rows, as_rows
 from .classical import LEARNERS, fit_dictionary
@@ -79,7 +79,8 @@ class DictionaryTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
 
     def transform(self, X: Any) -> Any:
         check_is_fitted(self, "dictionary_")
-        codes = self.dictionary_.encode(self._rows(X, reset=False), sparse=self.sparse)
+        dictionary = placed(self.dictionary_, self.device)
+        codes = dictionary.encode(self._rows(X, reset=False), sparse=self.sparse)
         return as_csr(codes) if self.sparse else codes.cpu().numpy()
 
     def inverse_transform(self, X: Any) -> Any:

@@ -137,12 +137,22 @@ def _names_a_function(model: Any) -> bool:
 def _built_by(name: str) -> Any:
     place, _, function = name.rpartition(":")
     if place.endswith(".py"):
-        names = runpy.run_path(str(Path(place).expanduser()))
+        build = runpy.run_path(str(Path(place).expanduser())).get(function)
     else:
-        names = vars(importlib.import_module(place))
-    if not callable(names.get(function)):
+        build = getattr(importlib.import_module(place), function, None)
+    if not callable(build):
         raise NotFoundError(f"There is no function {function} in {place}")
-    return names[function]()
+    return build()
+
+
+def _cause(error: Exception, name: str) -> str:
+    """What went wrong, on one line, and where in the user's file."""
+    place = name.rpartition(":")[0]
+    file = Path(place).name if place.endswith(".py") else f"{place.rpartition('.')[2]}.py"
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if Path(frame.filename).name == file]
+    text = str(error) if isinstance(error, NotFoundError) else f"{type(error).__name__}: {error}"
+    return " ".join(text.split()).rstrip(".") + (f" ({file}, line {lines[-1]})" if lines else "")
 
 
 def _from_function(name: str) -> Backbone:
@@ -150,11 +160,7 @@ def _from_function(name: str) -> Backbone:
         with seeded(0), own_modes(grad=True):  # the function may train the model
             built = _built_by(name)
     except Exception as error:  # the user's code can raise anything
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        is_theirs = Path(place.filename).is_file() and place.name != "_built_by"
-        where = f" ({Path(place.filename).name}, line {place.lineno})" if is_theirs else ""
-        cause = error if isinstance(error, NotFoundError) else f"{type(error).__name__}: {error}"
-        raise InputError(f"Cannot build the model {name!r}. {cause}{where}.") from error
+        raise InputError(f"Cannot build the model {name!r}. {_cause(error, name)}.") from error
     model, transform = built if isinstance(built, tuple) and len(built) == 2 else (built, None)
     if not isinstance(model, nn.Module):
         raise InputError(f"{name} must return a torch.nn.Module, or one and its transform.")

@@ -47,12 +47,15 @@ _TITLES = METRIC_NAMES | {
 CALIBRATED = ["r2_held_out", "r2_held_out_covariance", "r2_held_out_verdict"]
 
 
-def _summed_up(values: pd.Series) -> tuple[str, str]:
+def _summed_up(seeds: pd.DataFrame, metric: str) -> tuple[str, str]:
     """Some seeds' mean and standard deviation, or their verdict."""
-    if values.name.endswith("verdict"):
+    values = seeds[metric]
+    if metric == "r2" and seeds.r2_saturated.any():
+        return "saturated", ""
+    if metric.endswith("verdict"):
         verdicts = values.dropna().unique()
         return SHORT_VERDICTS[verdicts[0]] if len(verdicts) == 1 else "varies", ""
-    style, has_spread = ".1f" if values.name == "active_atoms" else ".3f", values.nunique() > 1
+    style, has_spread = ".1f" if metric == "active_atoms" else ".3f", values.nunique() > 1
     return number(values.mean(), style), number(values.std(), style) if has_spread else ""
 
 
@@ -62,7 +65,7 @@ def means_table(cells: pd.DataFrame, settings: Sequence[str], metrics: Sequence[
         (
             model,
             [
-                (values, [_summed_up(seeds[metric]) for metric in metrics])
+                (values, [_summed_up(seeds, metric) for metric in metrics])
                 for values, seeds in group.groupby(list(settings), sort=False, dropna=False)
             ],
         )

@@ -20,7 +20,7 @@ from ..features.tokens import TokenChoice
 from ..features.word_vectors import DEFAULT_MODEL
 from .findings import Audit
 from .one_space import SpaceAudit, audit_space
-from .subject import check_sizes, concepts_for, noting
+from .subject import check_room, check_sizes, concepts_for, noting
 
 # %% auto #0
 __all__ = ['audit']
@@ -75,6 +75,8 @@ def audit(
     with noting(notes):
         job = Extraction(model, data, request, device)
         check_sizes(job, expansion, k, steps)
+        width = max(block.values.shape[1] for block in job.pilot)
+        check_room(len(job.data.samples), round(expansion * width), width)
         targets, setting = concepts_for(job, concepts, word_model, cache)
     with noting(notes):  # a second block, so that the warnings above come before the slow part
         features = job.run(cache)

@@ -140,6 +140,9 @@ class Audit(Result):
             write_table(path / f"{name}-concepts.csv", space.concepts.reset_index())
         return path
 
+    def _headlines(self, table: pd.DataFrame) -> list[str]:
+        return [*map(" ".join, self.summary()), *self.notes]
+
     def __repr__(self) -> str:
         title = f"Audit of {self.setting['model']} on {self.setting['data']}"
         return "\n- ".join([title, *map(" ".join, self.summary()), *self.notes])

@@ -163,7 +163,7 @@ def check_sizes(job: Extraction, expansion: float, k: int | None, steps: int | N
                 f"Rows of the {space} have width {width:,}, and the limit is "
                 f"{_WIDEST:,}. Choose a later component, or tokens='mean'."
             )
-        check_room(len(job.data.samples), sae_size(width, expansion, None, k)[0], width)
+        sae_size(width, expansion, None, k)
 
 # %% ../../nbs/7_studies/702_subject.ipynb #af34794f
 MEASURED_ROWS = 20_000

@@ -79,7 +79,7 @@ class Runner:
         if any(line.get("r2_saturated") for line in lines):
             warn(
                 "Some SAEs have as many live atoms as there are held-out rows, so their r2 can be "
-                "1 even on noise. The column r2_saturated marks them. Read r2_held_out."
+                "1 even on noise. It is marked as saturated. Read r2_held_out."
             )
         return pd.DataFrame(lines)
 
