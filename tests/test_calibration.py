@@ -18,16 +18,21 @@ def planted(n, n_atoms=128, width=64, seed=11):
     return atoms, amounts, 0.01 * torch.randn(n, width, generator=draw)
 
 
-def test_a_dictionary_that_holds_the_concepts_beats_both_nulls():
-    atoms, amounts, noise = planted(10_000)
+@pytest.mark.parametrize("width", [64, 128])
+def test_a_dictionary_that_holds_the_concepts_beats_both_nulls(width):
+    atoms, amounts, noise = planted(10_000, width=width)
     (train, test), present = (amounts @ atoms + noise).split(8500), (amounts[:, :10] > 0).float()
     cbm = ca.fit_cbm(train, present[:8500, 0], present[:8500])
     sae = ca.fit_sae(train, n_atoms=160, k=3, steps=800)
     table = ca.calibrate(sae, cbm, test, basis="patterns", train=train)
     assert table.index[0] == "r2_held_out"
     assert list(table.columns[:3]) == ["observed", "isotropic", "covariance"]
-    for metric in ("r2_held_out", "coverage_at_1", "coverage_at_5", "coverage", "residual"):
+    for metric in ("r2_held_out", "coverage_at_1", "coverage_at_5", "coverage"):
         assert table.verdict[metric] == "beats both nulls", metric
+    if 2 * width > 160:
+        assert table.verdict["residual"] == "beats both nulls"
+    else:  # so many random atoms fill the space (Wendel's theorem), and leave nothing to beat
+        assert table.isotropic["residual"] < 0.2
     raw = ca.align(sae, cbm, test, basis="patterns").to_dict()
     assert table.observed[list(raw)].to_dict() == pytest.approx(raw)
 

@@ -118,7 +118,7 @@ def test_claims_follow_each_models_own_depth():
 def test_a_saturated_r2_is_marked(subject):
     grid = {"component": "mlp", "expansion": [1, 40], "steps": 0}
     grid["k"] = ca.extract(*subject[:2], "mlp")["activations"].width
-    with pytest.warns(ca.CentroidAffinityWarning, match="r2_saturated"):
+    with pytest.warns(ca.CentroidAffinityWarning, match="marked as saturated"):
         table = ca.sweep(*subject, grid=grid, nulls="none")
     assert list(table.r2_saturated) == [False, True] and table.r2[1] > 0.999
 
