@@ -14,6 +14,8 @@ from torch import Tensor
 
 from ..cones.solver import cone_fit, unit_rows
 from ..core.devices import generator
+from ..dictionaries.fitting import fit_sae
+from .audit_benchmarks import patches
 from .timing import Bench, race
 
 # %% auto #0
@@ -61,14 +63,25 @@ def _solver_race(
     return times, f"mean objective {a:.6f} against {b:.6f}, with {used:,.0f} atoms a target"
 
 
-def cone_solver(bench: Bench) -> list[dict[str, Any]]:
-    """`cone_fit` and each peer, on random directions."""
+def _problems(bench: Bench) -> dict[str, list[Tensor]]:
+    """Atoms and targets: random ones, and learned ones if there are images."""
     (m, c, d), draw = (8, 128, 64) if bench.small else (168, 4096, 2048), generator(bench.seed)
-    atoms, targets = (unit_rows(torch.randn(n, d, generator=draw)) for n in (c, m))
+    problems = {"random": [torch.randn(n, d, generator=draw) for n in (c, m)]}
+    if bench.data is not None:
+        rows = patches(bench, 5 if bench.small else 400)
+        options: dict[str, Any] = {"k": 8, "steps": 400, "seed": bench.seed, "device": bench.device}
+        problems["learned"] = [fit_sae(rows, n_atoms=n, **options).atoms.cpu() for n in (c, m)]
+    return problems
+
+
+def cone_solver(bench: Bench) -> list[dict[str, Any]]:
+    """`cone_fit` and each peer, for dense solutions and for sparse ones."""
     lines = []
-    for l1, speed_up in ((0.01, 10), (0.1, 2)):
-        work = f"cone_fit at l1 = {l1}: {m} targets, {c:,} atoms of width {d:,}"
-        for name, peer in _lassos(atoms, targets, l1).items():
-            times, check = _solver_race(bench, atoms, targets, l1, peer)
-            lines.append(times.row(work, name, 1 / speed_up, check))
+    for kind, directions in _problems(bench).items():
+        atoms, targets = map(unit_rows, directions)
+        size = f"{len(targets)} targets, {len(atoms):,} {kind} atoms of width {atoms.shape[1]:,}"
+        for l1, speed_up in ((0.01, 10), (0.1, 2)):
+            for name, peer in _lassos(atoms, targets, l1).items():
+                times, check = _solver_race(bench, atoms, targets, l1, peer)
+                lines.append(times.row(f"cone_fit at l1 = {l1}: {size}", name, 1 / speed_up, check))
     return lines
