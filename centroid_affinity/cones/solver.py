@@ -17,6 +17,7 @@ from ..core.dictionary import Dictionary
 from ..core.errors import InputError, check_count, check_number, warn
 from ..core.results import Result
 from ..core.rows import Matrix, as_rows
+from ..dictionaries.sparse_step import affine
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,7 +27,7 @@ __all__ = ['ConeFit', 'cone_fit']
 
 # %% ../../nbs/5_cones/501_solver.ipynb #dc62923a
 def _gradient(atoms: Tensor, targets: Tensor, l1: float, alpha: Tensor) -> Tensor:
-    return l1 - 2 * (targets - alpha @ atoms) @ atoms.T
+    return affine(affine(alpha, atoms.T).sub_(targets), atoms).mul_(2).add_(l1)
 
 
 def _violation(alpha: Tensor, gradient: Tensor) -> Tensor:
@@ -36,7 +37,8 @@ def _violation(alpha: Tensor, gradient: Tensor) -> Tensor:
 class _Admm:
     def __init__(self, atoms: Tensor, rho: float, state: Tensor) -> None:
         self.rho, self.state, self.is_wide = rho, state, len(atoms) > atoms.shape[1]
-        gram = atoms.T @ atoms if self.is_wide else atoms @ atoms.T
+        short_side = atoms.T.contiguous() if self.is_wide else atoms
+        gram = affine(short_side, short_side)
         gram.diagonal().add_(rho)
         factor = torch.linalg.cholesky(gram)
         if self.is_wide:
@@ -51,9 +53,9 @@ class _Admm:
         for _ in range(times):
             self.before, w = self.state, self.state.abs().add_(pull)
             if self.is_wide:
-                change = w.addmm_(w @ self.operator.T, self.operator, alpha=-1)
+                change = w.sub_(affine(affine(w, self.operator), self.operator.T))
             else:
-                change = w @ self.operator
+                change = affine(w, self.operator)
             change += anchor - self.before.relu()
             self.state = torch.add(self.before, change, alpha=1.8)  # over-relaxed
 
@@ -87,11 +89,12 @@ def _finish(atoms: Tensor, target: Tensor, l1: float, alpha: Tensor, tolerance: 
         in_play |= wanted
 
 # %% ../../nbs/5_cones/501_solver.ipynb #0b5b8e42
-def _solve_small(gram: Tensor, h: Tensor, tolerance: float) -> Tensor:
-    """For each target, the `α ≥ 0` that minimises `αᵀ gram α − 2 αᵀh`, or one near it."""
-    rho, state = 0.5, torch.zeros_like(h := h[:, None])
+def _solve_small(sets: Tensor, h: Tensor, alpha: Tensor, tolerance: float) -> Tensor:
+    """Move each target's `α` towards the `α ≥ 0` that minimises `‖αᵀ set‖² − 2 αᵀh`."""
+    rho, gram, h, alpha = 0.5, sets @ sets.mT, h[:, None], alpha[:, None]
     inverse = torch.linalg.inv(gram + rho * torch.eye(gram.shape[1]).to(gram))
-    for _ in range(10):
+    state = alpha.where(alpha > 0, (h - alpha @ gram).clamp(max=0) / rho)
+    for _ in range(4):
         for _ in range(10):
             state += 1.8 * ((h + rho * state.abs()) @ inverse - state.relu())
         alpha = state.relu()
@@ -104,16 +107,23 @@ def _in_working_sets(
     atoms: Tensor, targets: Tensor, l1: float, tolerance: float
 ) -> tuple[Tensor, Tensor]:
     """The coefficients, and the targets for which they are not finished."""
-    h, left = targets @ atoms.T - l1 / 2, torch.arange(len(targets), device=targets.device)
+    h, left = affine(targets, atoms) - l1 / 2, torch.arange(len(targets), device=targets.device)
     alpha, gradient = torch.zeros_like(h), -2 * h
-    for _ in range(3):
-        gradient[alpha[left] > 0] = -torch.inf
-        size = int((gradient < 0).sum(1).max() * 1.1) + 8
-        if size > min(atoms.shape) or len(left) * size**2 > len(atoms) * min(atoms.shape):
-            break  # the sets' Gram matrices would cost more than the shared one
-        chosen = gradient.topk(size, largest=False).indices
-        gram = torch.stack([(few := atoms.index_select(0, own)) @ few.T for own in chosen])
-        values = _solve_small(gram, h[left].gather(1, chosen), tolerance)
+    # Larger sets than these would cost more than the shared factorisation and its iterations.
+    largest = min(*atoms.shape, (len(atoms) * min(atoms.shape) / min(len(targets), 32)) ** 0.5)
+    for turn in range(6):
+        in_use = (found := alpha[left]) > 0
+        wanted = (gradient.masked_fill_(in_use, -torch.inf) < 0).sum(1)
+        size = int(min(1.1 * wanted.max() + 8, 1.5 * in_use.sum(1).max() + 64))
+        if size > largest or wanted.median() > (largest if turn else len(atoms) / 3):
+            break
+        chosen = gradient.topk(size, largest=False, sorted=False).indices
+        at_once = max(1, (2**27 if atoms.is_cuda else 2**20) // (size * atoms.shape[1]))
+        tables = chosen, h[left].gather(1, chosen), found.gather(1, chosen)
+        parts = zip(*(table.split(at_once) for table in tables), strict=True)
+        values = torch.cat(
+            [_solve_small(F.embedding(own, atoms), *rest, tolerance) for own, *rest in parts]
+        )
         alpha[left] = found = torch.zeros_like(gradient).scatter_(1, chosen, values)
         gradient = _gradient(atoms, targets[left], l1, found)
         unfinished = ~(_violation(found, gradient) <= tolerance)
@@ -133,8 +143,8 @@ def _iterate(
 ) -> tuple[Tensor, Tensor]:
     alpha = targets.new_zeros(len(targets), len(atoms))
     left = torch.arange(len(targets), device=targets.device)
-    admm, done = _Admm(atoms, 0.5, alpha.clone()), 0
-    gradient = l1 - 2 * targets @ atoms.T
+    admm, done = _Admm(atoms, max(0.5, 0.75 * l1 * len(atoms) ** 0.5), alpha.clone()), 0
+    gradient = l1 - 2 * affine(targets, atoms)
     while len(left) and done < limit:
         times = min(limit - done, 5 if 20 <= done < 50 else 10 if done < 100 else 25)
         admm.iterate(times, gradient)
