@@ -137,6 +137,18 @@ def test_float32_reaches_the_tolerance_on_strongly_correlated_atoms():
     assert rough.converged and torch.allclose(rough.residual.double(), exact.residual, atol=1e-4)
 
 
+def test_working_sets_finish_a_sparse_problem_on_correlated_atoms():
+    draw = np.random.default_rng(0)
+    spectrum = np.arange(1, 257) ** -0.6
+    atoms, targets = (unit(draw.normal(size=(n, 256)) * spectrum) for n in (2000, 12))
+    assert (atoms @ targets.T > 0.15).sum(0).min() > 256  # too many to try at once
+    lasso = Lasso(0.3 / 512, positive=True, fit_intercept=False, tol=1e-12, max_iter=100_000)
+    expected = lasso.fit(atoms.T, targets.T).coef_
+    d, v = (torch.from_numpy(values).float() for values in (atoms, targets))
+    alpha, left = solver._in_working_sets(d, v, 0.3, 1e-5)
+    assert len(left) == 0 and np.abs(alpha.numpy() - expected).max() < 2e-4
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(("l1", "is_sparse"), [(0.3, True), (0.22, True), (0.01, False)])
 def test_working_sets_solve_sparse_problems_and_pass_dense_ones_on(dtype, l1, is_sparse):

@@ -185,6 +185,18 @@ def test_largest_is_topk(c, k):
     assert torch.equal(scores.gather(1, columns), values)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("n", [9, 2100])  # one block, and several with a short last one
+@pytest.mark.parametrize("shift", [0, -34])  # with the second, few scores are positive
+def test_top_scores_are_the_largest_positive_ones(dtype, n, shift):
+    draw = generator(0)
+    x, weight = (torch.randint(-3, 4, (m, 8), generator=draw).float() for m in (n, 7680))
+    scores = x @ weight.T + shift  # small whole numbers, so exact in both types
+    values, atoms = sparse_step.top_scores(x, weight, torch.full((7680,), shift), 32, dtype)
+    assert torch.equal(scores.gather(1, atoms), values)
+    assert torch.equal(values.sort(descending=True).values.relu(), scores.topk(32).values.relu())
+
+
 @pytest.mark.parametrize(("n", "count"), [(50_021, 900), (97, 1), (64, 64), (1, 1)])
 @pytest.mark.parametrize("ties", [False, True])
 def test_a_batchs_top_places_are_topk(n, count, ties):

@@ -157,10 +157,19 @@ def largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
 def top_scores(
     x: Tensor, weight: Tensor, bias: Tensor, k: int, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """The `k` largest of `x @ weight.T + bias` in each row, with the product done in `dtype`."""
+    """The `k` largest of `x @ weight.T + bias` in each row, with the product done in `dtype`.
+
+    A row with fewer than `k` positive scores is filled with any of its others.
+    """
     weight, bias = weight.to(dtype), bias.to(dtype)
     # Under 32 MB, a CPU's allocator reuses one block, and need not map fresh memory each time.
     height = max(1, (2**30 if x.is_cuda else 30 * 2**20) // (len(weight) * dtype.itemsize))
-    found = [largest(affine(part, weight, bias), k) for part in x.to(dtype).split(height)]
+    if x.is_cpu and len(x) > height >= 512 and _onednn_takes(dtype):
+        # With the weights laid out once for the kernel, blocks can be small enough for the cache.
+        height, weight = 512, torch.ops.mkldnn._reorder_linear_weight(weight, 512)
+    # Positive floats are in the same order as their bits, which a CPU compares faster.
+    keys = torch.int16 if x.is_cpu and dtype == torch.bfloat16 else dtype
+    parts = x.to(dtype).split(height)
+    found = [largest(affine(part, weight, bias).view(keys), k) for part in parts]
     values, atoms = zip(*found, strict=True)
-    return torch.cat(values).to(x.dtype), torch.cat(atoms)
+    return torch.cat(values).view(dtype).to(x.dtype), torch.cat(atoms)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..core.processes import Team
 from .autoencoder import Batch, SparseAutoencoder
-from .sparse_step import affine
+from .sparse_step import Pattern
 
 # %% auto #0
 __all__ = []
@@ -80,7 +80,9 @@ class Trainer:
     def _error(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The codes, and what they leave of the targets."""
         codes = self.sae._codes(batch.z)
-        return codes, batch.target - affine(codes, self.sae.atoms.T, self.sae._offset)
+        row, atom = codes.nonzero().T.contiguous()
+        rebuilt = Pattern(row, atom, *codes.shape).times(codes[row, atom], self.sae.atoms)
+        return codes, batch.target - rebuilt.add_(self.sae._offset)
 
     @torch.no_grad()
     def revive(self, x: Tensor, y: Tensor | None = None) -> None:
@@ -90,14 +92,16 @@ class Trainer:
         if len(dead) == 0:
             return
         enough = max(256, 8 * len(dead))
-        batch = self.batch(x[:enough], y if y is None else y[:enough])
+        batch, trial = (
+            self.batch(x[:n], y if y is None else y[:n]) for n in (enough, min(enough, 512))
+        )
         codes, error = self._error(batch)
         worst = error.norm(dim=1).topk(len(dead)).indices
-        allowed = 1.5 * error.square().sum() + 0.05 * batch.target.square().sum()
+        allowed = 1.5 * error[: len(trial.z)].square().sum() + 0.05 * trial.target.square().sum()
         kept = {name: value.clone() for name, value in sae.state_dict().items()}
         while len(dead):
             sae._revive(dead, batch.z[worst], error[worst], codes[worst])
-            if self._error(batch)[1].square().sum() <= allowed:
+            if self._error(trial)[1].square().sum() <= allowed:
                 break
             # New atoms that are alike fire together, and overshoot. Fewer of them may do.
             sae.load_state_dict(kept)
