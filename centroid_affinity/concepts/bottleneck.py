@@ -23,6 +23,7 @@ from centroid_affinity.core.errors import (
     check_choice,
     check_count,
 )
+from ..core.gathering import gathered
 from ..core.results import Result
 from ..core.rows import Matrix, Rows, as_rows, samples_of
 
@@ -155,14 +156,17 @@ class ConceptBottleneck(Dictionary):
         `concepts` overrides the predicted concepts. It is `{name: value}`, an `[n, m]` array with
         NaN for those to leave, or a table that is joined to `Rows` by class or file.
         """
-        rows, parts = as_rows(x), []
-        with own_modes(grad=False):
+        rows = as_rows(x)
+
+        def parts() -> Iterator[Tensor]:
             given = None if concepts is None else set_values(self, concepts, rows, None)
             for index, batch, codes in self._batches(rows):
                 values = codes if given is None else given.of(index).to(codes)
                 logits = self._class_logits(codes.where(values.isnan(), values), batch)
-                parts.append(logits.softmax(1).to(rows.device))
-            return torch.cat(parts)
+                yield logits.softmax(1).to(rows.device)
+
+        with own_modes(grad=False):
+            return gathered(parts(), len(rows))
 
     def predict(self, x: Matrix, concepts: Any = None) -> Tensor:
         """Each row's most probable class, with `concepts` as in `predict_proba`."""

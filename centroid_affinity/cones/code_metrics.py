@@ -20,6 +20,7 @@ from .matching import agreement, match_entropy
 from ..core.devices import check_memory, generator
 from ..core.dictionary import Dictionary, encoded_batches, placed
 from ..core.errors import InputError
+from ..core.gathering import gathered
 from ..core.rows import Rows
 
 # %% auto #0
@@ -57,7 +58,7 @@ class Codes:
         if isinstance(self.source, Tensor):
             return self.source[index].to(self.device)
         batches = encoded_batches(self.source, self.rows[index])
-        return torch.cat([codes.to(self.device) for _, codes in batches])
+        return gathered((codes.to(self.device) for _, codes in batches), len(index))
 
 
 def _pieces(index: Tensor, width: int) -> tuple[Tensor, ...]:
@@ -116,14 +117,14 @@ def code_metrics(
     correlations = _correlations(fit, live, y.varies)
     strength, matches = correlations.abs().max(1)
     matches[~live] = -1
-    hits = [
+    hits = (
         agreement(z.at(index), y.at(index), matches, top_atoms, top_concepts or y.usually_on).sum(0)
         for index in _pieces(torch.arange(n), z.width + y.width)
-    ]
+    )
     scores = {"r2_held_out": fit.r2_held_out, "r2": fit.r2}
     scores["rho_act"] = float(strength[live].mean())
     scores["match_entropy"], scores["match_entropy_bits"] = match_entropy(matches[live], y.width)
-    scores["precision"], scores["recall"], scores["f1"] = (torch.stack(hits).sum(0) / n).tolist()
+    scores["precision"], scores["recall"], scores["f1"] = (reduce(operator.add, hits) / n).tolist()
     scores["dead_share"] = 1 - int(live.sum()) / len(live)
     home = z.rows.device, torch.float32
     by_concept = fit.concept_r2.masked_fill(~y.varies, torch.nan)

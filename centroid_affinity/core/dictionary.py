@@ -25,6 +25,7 @@ from centroid_affinity.core.files import (
     read_tensors,
     write_tensors,
 )
+from .gathering import gathered
 from .rows import Matrix, Rows, as_rows
 
 # %% auto #0
@@ -60,9 +61,7 @@ class Dictionary(nn.Module, ABC):
         rows = as_rows(x)
         check_rows(self, rows)
         blocks = (codes.to(rows.device) for _, codes in encoded_batches(self, rows))
-        if sparse:
-            return torch.cat([block.to_sparse() for block in blocks]).coalesce()
-        return torch.cat(list(blocks))
+        return gathered(map(Tensor.to_sparse, blocks) if sparse else blocks, len(rows))
 
     def decode(self, codes: Matrix) -> Tensor:
         """The `[n, d]` rows that dense or sparse codes stand for."""

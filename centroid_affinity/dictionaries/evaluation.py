@@ -23,6 +23,7 @@ from centroid_affinity.core.dictionary import (
     refuse_transcoder,
 )
 from ..core.errors import InputError
+from ..core.gathering import gathered
 from ..core.results import Result
 from ..core.rows import Matrix, Rows, as_rows, moments
 
@@ -99,4 +100,5 @@ def pooled_codes(
     dictionary, rows = placed(dictionary, device), as_rows(x, at_least=1)
     check_rows(dictionary, rows)
     parts: list[Rows] = [rows[part] for part in whole_samples(rows)]
-    return torch.cat([part.pool(dictionary.encode(part.tensor()), how) for part in parts])
+    pooled = (part.pool(dictionary.encode(part.tensor()), how) for part in parts)
+    return gathered(pooled, len(rows.sample.unique()))

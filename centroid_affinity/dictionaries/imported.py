@@ -15,6 +15,7 @@ from torch import Tensor
 from ..core.devices import own_modes
 from ..core.dictionary import Dictionary, check_rows, encoded_batches
 from ..core.errors import FormatError, InputError, some
+from ..core.gathering import gathered
 from ..core.rows import Matrix, as_rows
 
 # %% auto #0
@@ -107,8 +108,8 @@ class Imported(Dictionary):
         rows = as_rows(x)
         check_rows(self, rows)
         with own_modes(grad=False):
-            parts = [self._rebuild(*pair).to(rows.device) for pair in encoded_batches(self, rows)]
-            return torch.cat(parts)
+            parts = (self._rebuild(*pair).to(rows.device) for pair in encoded_batches(self, rows))
+            return gathered(parts, len(rows))
 
 
 def imported(rule: str, weights: Mapping[str, Tensor], **options: Any) -> Imported:

@@ -25,6 +25,7 @@ from centroid_affinity.core.dictionary import (
     placed,
 )
 from ..core.errors import InputError, as_labels, check_finite, warn
+from ..core.gathering import gathered
 from ..core.rows import Matrix, as_rows
 
 # %% auto #0
@@ -209,5 +210,5 @@ def probe_accuracy(
     truth = as_labels("test_labels", test_labels, held_out.n)
     if seen.width != held_out.width:
         raise InputError(f"train has width {seen.width}, but test has {held_out.width}.")
-    guesses = torch.cat(list(map(_fit(seen, y), held_out)))
+    guesses = gathered(map(_fit(seen, y), held_out), held_out.n)
     return float((guesses == truth).double().mean())

@@ -16,6 +16,7 @@ from torch import Tensor
 from ..core.devices import Device, own_modes
 from ..core.errors import InputError
 from ..core.files import PathLike
+from ..core.gathering import gathered
 from ..core.rows import Rows
 from ..data.sources import open_data
 from .extraction import extract
@@ -50,7 +51,7 @@ def similarities(vectors: Any, embeddings: Rows) -> Tensor:
     words, projection = torch.stack([*vectors.values()]), vectors.projection
     shared = (x if projection is None else x @ projection.T for x in embeddings.batches())
     with own_modes(grad=False):
-        return torch.cat([F.normalize(x, dim=1) @ words.T for x in shared])
+        return gathered((F.normalize(x, dim=1) @ words.T for x in shared), len(embeddings))
 
 # %% ../../nbs/3_features/332_word_scores.ipynb #60a753f9
 def score_words(

@@ -21,6 +21,7 @@ from ..core.devices import Device
 from ..core.dictionary import Dictionary, encoded_batches
 from ..core.errors import InputError, check_choice, warn
 from ..core.files import PathLike
+from ..core.gathering import gathered
 from ..core.results import Result
 from ..core.rows import Rows
 from ..dictionaries.fitting import fit_sae
@@ -64,7 +65,7 @@ class BiasResult(Result):
 def _strongest(sae: Dictionary, rows: Rows) -> Tensor:
     """Each row's strongest atom, or -1 if it has none."""
     tops = (codes.max(1) for _, codes in encoded_batches(sae, rows))
-    return torch.cat([atom.where(code > 0, -1).cpu() for code, atom in tops])
+    return gathered((atom.where(code > 0, -1).cpu() for code, atom in tops), len(rows))
 
 
 def _image_shares(names: Tensor, rows: Rows, concepts: list[str], samples: Any) -> pd.DataFrame:
