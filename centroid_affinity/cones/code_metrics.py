@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import starmap
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,6 +34,34 @@ def _on_above(source: Dictionary | Tensor) -> float:
     return getattr(source, "_on_above", 0.5 if is_probability else 0.0)
 
 
+_KEPT = 2**24  # numbers
+
+
+class _Entries:
+    """The active entries of a table's rows, for as long as there is room for them all."""
+
+    def __init__(self, n: int, like: Tensor) -> None:
+        self.values, self.columns = like.new_empty(_KEPT), torch.empty(_KEPT, dtype=torch.int32)
+        self.starts, self.shape = torch.zeros(n + 1, dtype=torch.int32), (n, len(like))
+        self.done = 0
+
+    def add(self, codes: Tensor) -> bool:
+        """Keep the next rows, and say whether they fitted."""
+        (row, column), start = codes.nonzero().T, int(self.starts[self.done])
+        if (end := start + len(row)) > _KEPT:
+            return False
+        self.values[start:end], self.columns[start:end] = codes[row, column], column
+        first, self.done = self.done + 1, self.done + len(codes)
+        self.starts[first : self.done + 1] = start + row.bincount(minlength=len(codes)).cumsum(0)
+        return True
+
+    def table(self) -> Any:
+        from scipy.sparse import csr_array
+
+        parts = self.values.numpy(), self.columns.numpy(), self.starts.numpy()
+        return csr_array(parts, shape=self.shape)
+
+
 class Codes:
     """A dictionary's codes for some rows, or labels that stand in for them."""
 
@@ -42,14 +71,18 @@ class Codes:
         self.rows, self.device = rows, device
         self.source = source if isinstance(source, Tensor) else placed(source, device)
         self.width = source.shape[1] if isinstance(source, Tensor) else len(source.atoms)
-        everything = torch.arange(len(rows))
-        if len(rows) * self.width <= 2**24:
+        everything, self.sparse, kept = torch.arange(len(rows)), None, None
+        if len(rows) * self.width <= _KEPT:
             self.source = self.at(everything)
+        elif device.type == "cpu" and not isinstance(self.source, Tensor):
+            kept = _Entries(len(rows), self.at(everything[:1])[0])
         low = torch.full((self.width,), torch.inf, device=device)
         high, on = -low, 0
         for codes in map(self.at, _pieces(everything, self.width)):
             low, high = low.minimum(codes.amin(0)), high.maximum(codes.amax(0))
             on += int((codes > _on_above(source)).sum())
+            kept = kept if kept and kept.add(codes) else None
+        self.sparse = kept and kept.table()
         self.varies, self.usually_on = high - low > 1e-6 * high, max(1, round(on / len(rows)))
         if not self.varies.any():
             raise InputError(f"The {name}'s codes are the same for every row of x. Check x.")
@@ -57,12 +90,14 @@ class Codes:
     def at(self, index: Tensor) -> Tensor:
         if isinstance(self.source, Tensor):
             return self.source[index].to(self.device)
+        if self.sparse is not None:
+            return torch.from_numpy(self.sparse[index.numpy()].toarray())
         batches = encoded_batches(self.source, self.rows[index])
         return gathered((codes.to(self.device) for _, codes in batches), len(index))
 
 
 def _pieces(index: Tensor, width: int) -> tuple[Tensor, ...]:
-    return tuple(index.split(max(64, 2**23 // width)))
+    return tuple(index.split(max(64, min(8192, 2**23 // width))))
 
 # %% ../../nbs/5_cones/505_code_metrics.ipynb #cafe504d
 _MANY = 4096
