@@ -82,7 +82,7 @@ class Codes:
             low, high = low.minimum(codes.amin(0)), high.maximum(codes.amax(0))
             on += int((codes > _on_above(source)).sum())
             kept = kept if kept and kept.add(codes) else None
-        self.sparse = kept and kept.table()
+        self.sparse = kept.table() if kept else None
         self.varies, self.usually_on = high - low > 1e-6 * high, max(1, round(on / len(rows)))
         if not self.varies.any():
             raise InputError(f"The {name}'s codes are the same for every row of x. Check x.")

@@ -122,7 +122,7 @@ def _in_working_sets(
         tables = chosen, h[left].gather(1, chosen), found.gather(1, chosen)
         parts = zip(*(table.split(at_once) for table in tables), strict=True)
         values = torch.cat(
-            [_solve_small(F.embedding(own, atoms), *rest, tolerance) for own, *rest in parts]
+            [_solve_small(F.embedding(own, atoms), g, a, tolerance) for own, g, a in parts]
         )
         alpha[left] = found = torch.zeros_like(gradient).scatter_(1, chosen, values)
         gradient = _gradient(atoms, targets[left], l1, found)
