@@ -38,6 +38,10 @@ _MAX_CLASSES = 100_000
 _Model = TypeVar("_Model", bound=ConceptBottleneck)
 
 
+def rows_per_step(n: int) -> int:
+    return min(n, max(256, min(4096, n // 256)))
+
+
 @dataclass(frozen=True)
 class Lesson:
     """Rows and their classes, and how long and where to train on them."""
@@ -57,7 +61,7 @@ class Lesson:
             raise InputError("labels has only one class, and a classifier needs two.")
         if y.max() >= _MAX_CLASSES:
             raise InputError(f"labels go up to {int(y.max())}. Number the classes 0, 1, 2, ...")
-        batch_size = min(len(rows), max(256, min(4096, len(rows) // 256)))
+        batch_size = rows_per_step(len(rows))
         per_pass = len(rows) // batch_size
         default = max(_MIN_STEPS, min(2000, 20 * per_pass), 3 * per_pass)
         steps = check_count("steps", default if steps is None else steps)

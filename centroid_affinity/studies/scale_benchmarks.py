@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from ..concepts.fitting import fit_cbm
+from ..concepts.training import rows_per_step
 from ..cones.alignment import align
 from ..cones.calibration import calibrate
 from ..cones.nulls import null_dictionary
@@ -80,6 +81,7 @@ def _job(name: str, rows: Rows, device: torch.device) -> Callable[[], object]:
         return partial(fit_sae, rows, name, n_atoms=512, k=8, batch_size=512, **common)
     if name == "fit_cbm":
         table = pd.DataFrame(torch.eye(4).numpy(), rows.classes)
+        common["steps"] = len(rows) // rows_per_step(len(rows))
         return partial(fit_cbm, rows, rows.labels, table, **common)
     sae, other = (
         null_dictionary(rows[:999], n_atoms=n, k=4, device=device, seed=n) for n in (64, 8)
