@@ -42,3 +42,4 @@ format:
   html:
     theme: cosmo
     toc: true
+    html-math-method: mathml # needs no network
