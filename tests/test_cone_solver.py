@@ -164,3 +164,32 @@ def test_working_sets_solve_sparse_problems_and_pass_dense_ones_on(dtype, l1, is
     assert fit.converged and np.abs(gap).max() < 1e-6
     if is_sparse:  # a dense solution lies in a flat valley, where only the objective is fixed
         assert np.abs(alpha - expected).max() < 2e-4
+
+
+@pytest.mark.parametrize("step_type", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("n_atoms", [40, 300])
+def test_iterates_are_those_of_textbook_admm(monkeypatch, n_atoms, step_type):
+    monkeypatch.setattr(solver, "_step_type", lambda atoms: step_type)
+    draw = np.random.default_rng(0)
+    atoms, targets = (unit(draw.random((n, 64)) - 0.3) for n in (n_atoms, 6))
+    rho, l1 = 0.5, 0.01
+    alpha, dual = np.zeros((2, 6, n_atoms))
+    for _ in range(40):
+        right = targets @ atoms.T - l1 / 2 + rho * (alpha - dual)
+        x = np.linalg.solve(atoms @ atoms.T + rho * np.eye(n_atoms), right.T).T
+        mixed = 1.8 * x - 0.8 * alpha + dual
+        alpha, dual = mixed.clip(min=0), mixed.clip(max=0)
+
+    d, v = torch.tensor(atoms).float(), torch.tensor(targets).float()
+    admm = solver._Admm(d, rho, torch.zeros(6, n_atoms))
+    for _ in range(4):
+        admm.iterate(10, solver._gradient(d, v, l1, admm.state.relu()))
+    assert abs(admm.state.relu().numpy() - alpha).max() < 1e-3
+
+
+@pytest.mark.parametrize("step_type", [torch.float32, torch.bfloat16])
+def test_rounded_steps_converge_on_atoms_that_all_point_one_way(monkeypatch, step_type):
+    monkeypatch.setattr(solver, "_step_type", lambda atoms: step_type)
+    draw = np.random.default_rng(0)
+    d, v = (torch.tensor(unit(draw.random((n, 256)))).float() for n in (2000, 20))
+    assert len(solver._iterate(d, v, 0.01, 1e-5, 300)[1]) <= 5

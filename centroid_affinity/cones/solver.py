@@ -5,19 +5,21 @@
 # %% ../../nbs/5_cones/501_solver.ipynb #630a3f4e
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.devices import Device, own_modes, pick_device
+from ..core.devices import Device, own_modes, pick_device, pick_precision
 from ..core.dictionary import Dictionary
 from ..core.errors import InputError, check_count, check_number, warn
 from ..core.results import Result
 from ..core.rows import Matrix, as_rows
-from ..dictionaries.sparse_step import affine
+from ..dictionaries.sparse_step import affine, laid_out
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,7 +35,17 @@ def _gradient(atoms: Tensor, targets: Tensor, l1: float, alpha: Tensor) -> Tenso
 def _violation(alpha: Tensor, gradient: Tensor) -> Tensor:
     return torch.minimum(alpha, gradient).abs().amax(1)
 
+
+def violations(atoms: Tensor, targets: Tensor, l1: float, alpha: Tensor) -> Tensor:
+    """How far each target's coefficients are from meeting the KKT conditions."""
+    return _violation(alpha, _gradient(atoms, targets, l1, alpha))
+
 # %% ../../nbs/5_cones/501_solver.ipynb #d23d8125
+def _step_type(atoms: Tensor) -> torch.dtype:
+    is_quicker = atoms.is_cpu and pick_precision("auto", atoms.device) == "bfloat16"
+    return torch.bfloat16 if is_quicker and atoms.dtype == torch.float32 else atoms.dtype
+
+
 class _Admm:
     def __init__(self, atoms: Tensor, rho: float, state: Tensor) -> None:
         self.rho, self.state, self.is_wide = rho, state, len(atoms) > atoms.shape[1]
@@ -41,23 +53,30 @@ class _Admm:
         gram = affine(short_side, short_side)
         gram.diagonal().add_(rho)
         factor = torch.linalg.cholesky(gram)
+        self.dtype = _step_type(atoms)
         if self.is_wide:
-            self.operator = torch.linalg.solve_triangular(factor, atoms.T, upper=False)
+            half = torch.linalg.solve_triangular(factor, atoms.T, upper=False)
+            self.exact = [half, half.T]
         else:
-            self.operator = rho * torch.cholesky_inverse(factor)
+            self.exact = [rho * torch.cholesky_inverse(factor)]
+        self.quick = [laid_out(part.to(self.dtype), len(state)) for part in self.exact]
+
+    def _ridge(self, u: Tensor) -> Tensor:
+        """`M u`."""
+        product = reduce(affine, self.quick if u.dtype == self.dtype else self.exact, u)
+        return torch.sub(u, product, out=product) if self.is_wide else product
 
     def iterate(self, times: int, gradient: Tensor) -> None:
         """Go on from the present solution, given the objective's gradient there."""
-        anchor = self.state.relu()
-        pull = gradient.div_(-2 * self.rho).sub_(anchor)
-        for _ in range(times):
-            self.before, w = self.state, self.state.abs().add_(pull)
-            if self.is_wide:
-                change = w.sub_(affine(affine(w, self.operator), self.operator.T))
-            else:
-                change = affine(w, self.operator)
-            change += anchor - self.before.relu()
-            self.state = torch.add(self.before, change, alpha=1.8)  # over-relaxed
+        mismatch = gradient.div_(2 * self.rho).add_(self.state.clamp(max=0))
+        step = self._ridge(mismatch).mul_(-1.8).to(self.dtype)
+        size, spare = self.state.abs(), mismatch
+        for _ in range(times - 1):
+            self.state += spare.copy_(step)
+            size, spare = torch.abs(self.state, out=spare), size
+            fall = spare.sub_(size).to(self.dtype)
+            step.lerp_(fall, 0.9).sub_(self._ridge(fall), alpha=1.8)
+        self.before, self.state = self.state, self.state + step
 
     def keep(self, targets: Tensor) -> None:
         self.state, self.before = self.state[targets], self.before[targets]
@@ -138,6 +157,15 @@ def _in_span(atoms: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     return triangle.T.to(atoms), targets @ basis.to(targets)
 
 
+def _until_done(before: float, now: float, times: int, tolerance: float) -> int:
+    """The next number of iterations, if the last `times` took a violation `before` to `now`."""
+    if not tolerance < now < before:
+        return 15
+    return min(
+        25, max(5, math.ceil(times * math.log(2 * now / tolerance) / math.log(before / now)))
+    )
+
+
 def _iterate(
     atoms: Tensor, targets: Tensor, l1: float, tolerance: float, limit: int
 ) -> tuple[Tensor, Tensor]:
@@ -145,18 +173,26 @@ def _iterate(
     left = torch.arange(len(targets), device=targets.device)
     admm, done = _Admm(atoms, max(0.5, 0.75 * l1 * len(atoms) ** 0.5), alpha.clone()), 0
     gradient = l1 - 2 * affine(targets, atoms)
-    while len(left) and done < limit:
-        times = min(limit - done, 5 if 20 <= done < 50 else 10 if done < 100 else 25)
+    times, typical, tuned = 15, 1.0, 0
+    while done < limit:
+        times = min(times, limit - done)
         admm.iterate(times, gradient)
         done += times
         alpha[left] = found = admm.state.relu()
         gradient = _gradient(atoms, targets[left], l1, found)
-        unfinished = ~(_violation(found, gradient) <= tolerance)
+        violation = _violation(found, gradient)
+        unfinished = ~(violation <= tolerance)
         left, gradient = left[unfinished], gradient[unfinished]
+        if not len(left):
+            break
         admm.keep(unfinished)
-        if len(left) and done % 50 == 0 and not 0.5 < (rho := admm.better_rho()) / admm.rho < 2:
-            state = admm.state.where(admm.state > 0, admm.state * admm.rho / rho)
-            admm = _Admm(atoms, rho, state)
+        before, typical = typical, float(violation[unfinished].median())
+        times = _until_done(before, typical, times, tolerance)
+        if done >= tuned + 40 and times == 25:
+            tuned, rho = done, admm.better_rho()
+            if not 0.5 < rho / admm.rho < 2:
+                state = admm.state.where(admm.state > 0, admm.state * admm.rho / rho)
+                admm = _Admm(atoms, rho, state)
     return alpha, left
 
 
@@ -178,7 +214,7 @@ def solve(
     d, v, rough = (values.double().cpu() for values in (atoms, targets[left], alpha[left]))
     exact = torch.stack([_finish(d, t, l1, a, tolerance) for t, a in zip(v, rough, strict=True)])
     alpha[left] = exact.to(alpha)
-    return alpha, int((_violation(exact, _gradient(d, v, l1, exact)) > tolerance).sum())
+    return alpha, int((violations(d, v, l1, exact) > tolerance).sum())
 
 # %% ../../nbs/5_cones/501_solver.ipynb #8c527cd0
 def unit_rows(vectors: Tensor) -> Tensor:

@@ -139,6 +139,13 @@ def affine(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return product
     return F.linear(x, weight, bias)
 
+
+def laid_out(weight: Tensor, n_rows: int) -> Tensor:
+    """`weight` in the order that `affine`'s kernel reads it, for use with many blocks of rows."""
+    if weight.is_cpu and _onednn_takes(weight.dtype):
+        weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), n_rows)
+    return weight
+
 # %% ../../nbs/4_dictionaries/401_sparse_step.ipynb #be4788f9
 def largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Each row's `k` largest scores and their columns, in no particular order."""
@@ -166,7 +173,7 @@ def top_scores(
     height = max(1, (2**30 if x.is_cuda else 30 * 2**20) // (len(weight) * dtype.itemsize))
     if x.is_cpu and len(x) > height >= 512 and _onednn_takes(dtype):
         # With the weights laid out once for the kernel, blocks can be small enough for the cache.
-        height, weight = 512, torch.ops.mkldnn._reorder_linear_weight(weight, 512)
+        height, weight = 512, laid_out(weight, 512)
     # Positive floats are in the same order as their bits, which a CPU compares faster.
     keys = torch.int16 if x.is_cpu and dtype == torch.bfloat16 else dtype
     parts = x.to(dtype).split(height)

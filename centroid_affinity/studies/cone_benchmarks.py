@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..cones.solver import cone_fit, unit_rows
+from ..cones.solver import cone_fit, unit_rows, violations
 from ..core.devices import generator
 from ..dictionaries.fitting import fit_sae
 from .audit_benchmarks import patches
-from .timing import Bench, race
+from .timing import Bench, Race, race
 
 # %% auto #0
 __all__ = []
@@ -42,25 +42,31 @@ def _lassos(atoms: Tensor, targets: Tensor, l1: float) -> dict[str, Callable[[],
 
 
 def _solver_race(
-    bench: Bench, atoms: Tensor, targets: Tensor, l1: float, peer: Callable[[], Any]
-) -> tuple[Any, str]:
+    bench: Bench,
+    atoms: Tensor,
+    targets: Tensor,
+    l1: float,
+    peer: Callable[[], Any],
+    tolerance: float | None,
+) -> tuple[Race, str, float]:
+    """The times, a comparison of the solutions, and the peer's largest violation."""
     found = {}
 
     def ours() -> None:
-        found["ours"] = cone_fit(atoms, targets, l1=l1, device=bench.device).coefficients
+        fit = cone_fit(atoms, targets, l1=l1, tolerance=tolerance, device=bench.device)
+        found["ours"] = fit.coefficients
 
     def theirs() -> None:
         found["theirs"] = torch.as_tensor(peer())
 
     ours()
-    times = race(ours, theirs, 2 if l1 < 0.1 else 5, bench.device)
-    a, b = (
-        float((targets - alpha.double() @ atoms.double()).square().sum() + l1 * alpha.sum())
-        / len(targets)
-        for alpha in found.values()
-    )
-    used = found["ours"].count_nonzero() / len(targets)
-    return times, f"mean objective {a:.6f} against {b:.6f}, with {used:,.0f} atoms a target"
+    times = race(ours, theirs, 3 if l1 < 0.1 else 5, bench.device)
+    d, v, solutions = atoms.double(), targets.double(), [a.double() for a in found.values()]
+    objective = [((v - a @ d).square().sum() + l1 * a.sum()) / len(v) for a in solutions]
+    worst = [float(violations(d, v, l1, a).max()) for a in solutions]
+    check = "mean objective {:.6f} against {:.6f}, largest violation {:.0e} against {:.0e}"
+    used = f", with {found['ours'].count_nonzero() / len(v):,.0f} atoms a target"
+    return times, check.format(*objective, *worst) + used, worst[1]
 
 
 def _problems(bench: Bench) -> dict[str, list[Tensor]]:
@@ -82,6 +88,10 @@ def cone_solver(bench: Bench) -> list[dict[str, Any]]:
         size = f"{len(targets)} targets, {len(atoms):,} {kind} atoms of width {atoms.shape[1]:,}"
         for l1, speed_up in ((0.01, 10), (0.1, 2)):
             for name, peer in _lassos(atoms, targets, l1).items():
-                times, check = _solver_race(bench, atoms, targets, l1, peer)
-                lines.append(times.row(f"cone_fit at l1 = {l1}: {size}", name, 1 / speed_up, check))
+                work, goal = f"cone_fit at l1 = {l1}: {size}", 1 / speed_up
+                times, check, worst = _solver_race(bench, atoms, targets, l1, peer, None)
+                lines.append(times.row(work, name, goal, check))
+                if worst > 2e-5:
+                    times, check, _ = _solver_race(bench, atoms, targets, l1, peer, worst)
+                    lines.append(times.row(f"{work}, to the peer's accuracy", name, goal, check))
     return lines

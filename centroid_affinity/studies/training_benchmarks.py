@@ -107,7 +107,7 @@ def peer_steps(bench: Bench) -> list[dict[str, Any]]:
 def streaming(bench: Bench) -> list[dict[str, Any]]:
     """`fit_sae` on a store, and as many bare steps on one batch in memory."""
     (n, d, c, k, size), precision = _size(bench), pick_precision("auto", bench.device)
-    batches, steps = (2, 4) if bench.small else (50, 1000 if bench.device.type == "cuda" else 150)
+    batches, steps = (2, 4) if bench.small else (50, 1000 if bench.device.type == "cuda" else 500)
     with seeded(bench.seed), own_modes(grad=True):
         tokens = _rows(bench, batches * n, d).view(-1, 256, d)
         rows = extract(nn.Identity(), tokens, spaces="inputs", tokens="all", device="cpu")["inputs"]
@@ -122,7 +122,7 @@ def streaming(bench: Bench) -> list[dict[str, Any]]:
                 trainer.step(x)
 
         whole(2)
-        times = race(whole, bare, 2, bench.device)
+        times = race(whole, bare, 1 if bench.small else 3, bench.device)
     work = f"fit_sae from disk in {precision}: {steps:,} steps of {size}"
     check = f"{steps * n / min(times.ours):,.0f} rows a second from a store of {len(rows):,}"
     return [times.row(work, "its bare steps", 1 / 0.9, check)]
