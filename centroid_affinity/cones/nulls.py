@@ -15,7 +15,7 @@ from ..core.devices import Device, generator, own_modes, pick_device
 from ..core.dictionary import Dictionary
 from ..core.errors import InputError, check_choice, check_count
 from ..core.rows import Matrix, Rows, as_rows, moments
-from ..dictionaries.sparse_step import largest
+from ..dictionaries.sparse_step import affine, largest
 
 # %% auto #0
 __all__ = ['null_dictionary']
@@ -41,7 +41,7 @@ class _Null(Dictionary):
         return self._atoms
 
     def _encode(self, x: Tensor) -> Tensor:
-        scores = (x - self._mean) @ self._atoms.T
+        scores = affine(x - self._mean, self._atoms)
         values, atoms = largest(scores, self.k)
         return scores.zero_().scatter_(1, atoms, values.relu())
 

@@ -131,7 +131,9 @@ def placed(dictionary: _Kind, device: Device) -> _Kind:
 def encoded_batches(dictionary: Dictionary, rows: Rows) -> Iterator[tuple[Tensor, Tensor]]:
     """Batches of rows beside their dense codes, on the dictionary's device."""
     atoms = dictionary.atoms
-    for batch in rows.batches(max(64, min(8192, 2**23 // len(atoms)))):
+    # On a CPU, a batch that stays in the cache is quicker than a longer one.
+    longest = min(8192, max(1024, 2**20 // rows.width)) if atoms.is_cpu else 8192
+    for batch in rows.batches(max(64, min(longest, 2**23 // len(atoms)))):
         with own_modes(grad=False):
             x = batch.to(atoms)
             codes = dictionary._encode(x)

@@ -40,6 +40,10 @@ class _Shards:
         visited, counts = (t.tolist() for t in shard.unique_consecutive(return_counts=True))
         within = (ordered - self.starts[shard]).split(counts)
         rows = self.parts[0].new_empty(len(index), self.parts[0].shape[1])
+        if torch.equal(ordered, index):  # a pass in order needs no second copy
+            for number, lines, block in zip(visited, within, rows.split(counts), strict=True):
+                torch.index_select(self.parts[number], 0, lines, out=block)
+            return rows
         for number, lines, to in zip(visited, within, places.split(counts), strict=True):
             rows.index_copy_(0, to, self.parts[number].index_select(0, lines))
         return rows

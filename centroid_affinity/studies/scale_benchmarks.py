@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import multiprocessing
+import shutil
 import sys
 import tempfile
 import threading
@@ -94,6 +95,7 @@ def _job(name: str, rows: Rows, device: torch.device) -> Callable[[], object]:
 
 def _limited(name: str, data: _Tokens, folder: Path, device: torch.device) -> tuple[float, float]:
     import psutil
+    import scipy.sparse  # noqa: F401 (only long tables load it)
 
     options: dict[str, Any] = {"spaces": "inputs", "tokens": "all", "device": device}
     few = extract(nn.Identity(), _Tokens(8, data.width), **options)["inputs"]
@@ -102,6 +104,7 @@ def _limited(name: str, data: _Tokens, folder: Path, device: torch.device) -> tu
         process = psutil.Process()
         process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + _ALLOWED,) * 2)
     if name == "extract":
+        shutil.rmtree(folder, ignore_errors=True)  # or it would reuse the last round's store
         return _with_peak(partial(extract, nn.Identity(), data, out=folder, **options), device)
     return _with_peak(_job(name, open_store(folder)["inputs"], device), device)
 
@@ -114,17 +117,20 @@ def scaling(bench: Bench) -> list[dict[str, Any]]:
     )
     with tempfile.TemporaryDirectory() as folder:
         for name in ["extract", *others]:
-            (short, little), (long, much) = (
+            runs = [
                 _apart(_limited, name, _Tokens(n, width), Path(folder, str(n)), bench.device)
-                for n in (images, 10 * images)
-            )
+                for n in [images, 10 * images] * (1 if bench.small else 3)
+            ]
+            times, peaks = zip(*runs, strict=True)
+            little, much = max(peaks[::2]), max(peaks[1::2])
             title = f"fit_sae({name})" if name in FAMILIES else name
             work = f"{title} on ten times the rows: {2560 * images:,} rows of width {width}"
             within = "within" if much <= 1.3 * little else "OVER"
             check = (
                 f"{much / little:.2f} times the memory ({much:,.0f} MB), {within} the goal of 1.3"
             )
-            lines.append(Race([long], [short]).row(work, "a tenth of the rows", 11, check))
+            race = Race(list(times[1::2]), list(times[::2]))
+            lines.append(race.row(work, "a tenth of the rows", 11, check))
     return lines
 
 # %% ../../nbs/7_studies/728_scale_benchmarks.ipynb #87999910
