@@ -145,16 +145,17 @@ def test_own_model_from_yaml_then_a_failure_and_an_interruption(home, capsys):
     long = [COMMAND, *command, "-p", "steps", "100000"]
     # A background job inherits an ignored SIGINT, which a terminal's command does not.
     listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    with subprocess.Popen(
-        long, stderr=subprocess.PIPE, text=True, start_new_session=True, preexec_fn=listen
-    ) as run:
-        assert any("Training" in line for line in run.stderr)
-        kernels = psutil.Process(run.pid).children(recursive=True)
-        os.killpg(run.pid, signal.SIGINT)
-        said = run.stderr.read()
-    assert run.returncode == 130 and "Traceback" not in said and said.endswith("interrupted.\n")
-    assert kernels and not psutil.wait_procs(kernels, timeout=20)[1]
-    assert files_in(home / "le rapport") == before
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        with subprocess.Popen(
+            long, stderr=subprocess.PIPE, text=True, start_new_session=True, preexec_fn=listen
+        ) as run:
+            assert any("Training" in line for line in run.stderr)
+            kernels = psutil.Process(run.pid).children(recursive=True)
+            os.killpg(run.pid, stop)
+            said = run.stderr.read()
+        assert run.returncode == 130 and "Traceback" not in said and said.endswith("interrupted.\n")
+        assert kernels and not psutil.wait_procs(kernels, timeout=20)[1]
+        assert files_in(home / "le rapport") == before
 
 
 def test_plain_papermill(home):

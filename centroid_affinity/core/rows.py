@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -48,6 +49,13 @@ class Samples:
         names = [self.classes[label] if label >= 0 else None for label in self.labels]
         columns = {"path": self.paths, "label": self.labels, "class": names, "split": self.splits}
         return pd.DataFrame(columns).rename_axis("sample")
+
+
+@cache
+def _keep_freed_memory() -> None:
+    # Until glibc has freed one large block, it returns each batch's memory to the system, and
+    # fetching it again doubles the time of a pass.
+    np.empty(31 << 20, np.uint8)
 
 # %% ../../nbs/0_core/004_rows.ipynb #00b29f0e
 @dataclass(frozen=True, eq=False, repr=False)
@@ -115,6 +123,7 @@ class Rows:
 
     def batches(self, size: int = 4096) -> Iterator[Tensor]:
         """The rows in order, `size` at a time."""
+        _keep_freed_memory()
         return (self._read(index) for index in self._index.split(size))
 
     def pool(self, values: Tensor, how: str = "mean") -> Tensor:

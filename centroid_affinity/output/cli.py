@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import argparse
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -90,7 +91,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             )
         else:
             given = (_from_file(args.file) if args.file else {}) | dict(args.parameter)
-            page = run_report(args.name, args.out or given.get("out", "out"), given)
+            # A scheduler's `kill` must stop the kernel and its children, as Ctrl-C does.
+            before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            try:
+                page = run_report(args.name, args.out or given.get("out", "out"), given)
+            finally:
+                signal.signal(signal.SIGTERM, before)
             print(f"The report is at {page.resolve()}")
     except (CentroidAffinityError, OSError) as error:
         print(f"centroid-affinity: {error}", file=sys.stderr)
