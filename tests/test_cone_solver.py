@@ -9,7 +9,7 @@ from scipy.optimize import nnls
 from sklearn.linear_model import Lasso
 
 import centroid_affinity as ca
-from centroid_affinity.cones import solver
+from centroid_affinity.cones import admm, solver
 
 
 def unit(vectors):
@@ -127,8 +127,9 @@ def test_containment_has_a_direction():
     assert found["dictionary in reference"] == pytest.approx(1 / 4, abs=1e-4)
 
 
-def test_float32_reaches_the_tolerance_on_strongly_correlated_atoms():
-    draw = torch.Generator().manual_seed(0)
+@pytest.mark.parametrize("seed", range(4))
+def test_float32_reaches_the_tolerance_on_strongly_correlated_atoms(seed):
+    draw = torch.Generator().manual_seed(seed)
     spectrum = 1 / torch.arange(1.0, 129)
     atoms, targets = (torch.randn(n, 128, generator=draw) * spectrum for n in (768, 20))
     targets *= spectrum  # as a concept's pattern is
@@ -169,7 +170,7 @@ def test_working_sets_solve_sparse_problems_and_pass_dense_ones_on(dtype, l1, is
 @pytest.mark.parametrize("step_type", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("n_atoms", [40, 300])
 def test_iterates_are_those_of_textbook_admm(monkeypatch, n_atoms, step_type):
-    monkeypatch.setattr(solver, "_step_type", lambda atoms: step_type)
+    monkeypatch.setattr(admm, "_step_type", lambda atoms: step_type)
     draw = np.random.default_rng(0)
     atoms, targets = (unit(draw.random((n, 64)) - 0.3) for n in (n_atoms, 6))
     rho, l1 = 0.5, 0.01
@@ -181,15 +182,27 @@ def test_iterates_are_those_of_textbook_admm(monkeypatch, n_atoms, step_type):
         alpha, dual = mixed.clip(min=0), mixed.clip(max=0)
 
     d, v = torch.tensor(atoms).float(), torch.tensor(targets).float()
-    admm = solver._Admm(d, rho, torch.zeros(6, n_atoms))
+    run = admm._Admm(d, rho, torch.zeros(6, n_atoms))
     for _ in range(4):
-        admm.iterate(10, solver._gradient(d, v, l1, admm.state.relu()))
-    assert abs(admm.state.relu().numpy() - alpha).max() < 1e-3
+        run.iterate(10, admm.gradient_at(d, v, l1, run.state.relu()))
+    assert abs(run.state.relu().numpy() - alpha).max() < 1e-3
 
 
 @pytest.mark.parametrize("step_type", [torch.float32, torch.bfloat16])
 def test_rounded_steps_converge_on_atoms_that_all_point_one_way(monkeypatch, step_type):
-    monkeypatch.setattr(solver, "_step_type", lambda atoms: step_type)
+    monkeypatch.setattr(admm, "_step_type", lambda atoms: step_type)
     draw = np.random.default_rng(0)
     d, v = (torch.tensor(unit(draw.random((n, 256)))).float() for n in (2000, 20))
-    assert len(solver._iterate(d, v, 0.01, 1e-5, 300)[1]) <= 5
+    assert len(admm.iterate(d, v, 0.01, 1e-5, 300)[1]) <= 5
+
+
+@pytest.mark.parametrize("n_atoms", [30, 80, 400])
+def test_a_bold_run_recovers_where_its_steps_diverge(n_atoms):
+    draw = np.random.default_rng(0)
+    atoms, targets = (unit(draw.normal(size=(n, 40))) for n in (n_atoms, 6))
+    lasso = Lasso(0.02 / 80, positive=True, fit_intercept=False, tol=1e-12, max_iter=200_000)
+    expected = objective(lasso.fit(atoms.T, targets.T).coef_, atoms, targets, 0.02)
+    d, v = torch.tensor(atoms).float(), torch.tensor(targets).float()
+    alpha, left = admm.iterate(d, v, 0.02, 1e-5, 3000, bold=True)
+    assert not len(left)
+    assert np.allclose(objective(alpha.numpy(), atoms, targets, 0.02), expected, atol=1e-6)

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..cones.solver import cone_fit, unit_rows, violations
+from ..cones.admm import violations
+from ..cones.solver import cone_fit, unit_rows
 from ..core.devices import generator
 from ..dictionaries.fitting import fit_sae
 from .audit_benchmarks import patches
