@@ -188,12 +188,20 @@ def test_iterates_are_those_of_textbook_admm(monkeypatch, n_atoms, step_type):
     assert abs(run.state.relu().numpy() - alpha).max() < 1e-3
 
 
-@pytest.mark.parametrize("step_type", [torch.float32, torch.bfloat16])
-def test_rounded_steps_converge_on_atoms_that_all_point_one_way(monkeypatch, step_type):
-    monkeypatch.setattr(admm, "_step_type", lambda atoms: step_type)
+def test_bfloat16_steps_take_about_as_many_iterations_on_crowded_atoms(monkeypatch):
     draw = np.random.default_rng(0)
     d, v = (torch.tensor(unit(draw.random((n, 256)))).float() for n in (2000, 20))
-    assert len(admm.iterate(d, v, 0.01, 1e-5, 300)[1]) <= 5
+    counts, plain = {torch.float32: 0, torch.bfloat16: 0}, admm._Admm.iterate
+
+    def counted(run, times, gradient):
+        counts[run.dtype] += times * len(gradient)
+        plain(run, times, gradient)
+
+    monkeypatch.setattr(admm._Admm, "iterate", counted)
+    for step_type in counts:
+        monkeypatch.setattr(admm, "_step_type", lambda atoms, chosen=step_type: chosen)
+        assert not len(admm.iterate(d, v, 0.01, 1e-5, 2000)[1])
+    assert counts[torch.bfloat16] < 1.15 * counts[torch.float32]
 
 
 @pytest.mark.parametrize("n_atoms", [30, 80, 400])

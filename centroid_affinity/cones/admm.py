@@ -112,7 +112,7 @@ def iterate(
     rho = max(0.5, 0.75 * l1 * len(atoms) ** 0.5)
     admm = _Admm(atoms, 2.4 * rho, alpha.clone(), 4) if bold else _Admm(atoms, rho, alpha.clone())
     gradient = l1 - 2 * affine(targets, atoms)
-    done, tuned, times, violation = 0, 0, 15, targets.new_ones(len(targets))
+    done, tuned, times, violation = 0, 0, 15, kkt_violation(alpha, gradient)
     while done < limit:
         times = min(times, limit - done)
         admm.iterate(times, gradient)

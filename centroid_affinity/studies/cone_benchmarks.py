@@ -64,10 +64,14 @@ def _solver_race(
     times = race(ours, theirs, 3 if l1 < 0.1 else 5, bench.device)
     d, v, solutions = atoms.double(), targets.double(), [a.double() for a in found.values()]
     objective = [((v - a @ d).square().sum() + l1 * a.sum()) / len(v) for a in solutions]
-    worst = [float(violations(d, v, l1, a).max()) for a in solutions]
-    check = "mean objective {:.6f} against {:.6f}, largest violation {:.0e} against {:.0e}"
+    left = [violations(d, v, l1, a) for a in solutions]
+    worst, typical = [float(each.max()) for each in left], [each.median() for each in left]
+    check = (
+        "mean objective {:.6f} against {:.6f}, largest violation {:.0e} against {:.0e}, "
+        "median {:.0e} against {:.0e}"
+    )
     used = f", with {found['ours'].count_nonzero() / len(v):,.0f} atoms a target"
-    return times, check.format(*objective, *worst) + used, worst[1]
+    return times, check.format(*objective, *worst, *typical) + used, worst[1]
 
 
 def _problems(bench: Bench) -> dict[str, list[Tensor]]:
@@ -94,5 +98,5 @@ def cone_solver(bench: Bench) -> list[dict[str, Any]]:
                 lines.append(times.row(work, name, goal, check))
                 if worst > 2e-5:
                     times, check, _ = _solver_race(bench, atoms, targets, l1, peer, worst)
-                    lines.append(times.row(f"{work}, to the peer's accuracy", name, goal, check))
+                    lines.append(times.row(f"{work}, to the peer's bound", name, goal, check))
     return lines
