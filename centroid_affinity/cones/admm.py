@@ -86,7 +86,7 @@ class _Admm:
             for part in (lambda s: s.clamp(max=0), Tensor.relu)
         ]
         ratio = (paces[0] / paces[1]).nan_to_num(1.0).median().sqrt().clamp(0.1, 10)
-        return self.rho * ratio.item()
+        return self.rho * float(ratio)
 
 # %% ../../nbs/5_cones/501_admm.ipynb #d7b9eb79
 def _until_done(before: float, now: float, times: int, tolerance: float) -> int:

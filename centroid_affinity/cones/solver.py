@@ -15,9 +15,9 @@ from torch import Tensor
 from .admm import gradient_at, iterate, kkt_violation, violations
 from ..core.devices import Device, own_modes, pick_device
 from ..core.dictionary import Dictionary
-from ..core.errors import InputError, check_count, check_number, warn
+from ..core.errors import InputError, as_matrix, check_count, check_number, warn
 from ..core.results import Result
-from ..core.rows import Matrix, as_rows
+from ..core.rows import Matrix, Rows, as_rows
 from ..dictionaries.sparse_step import affine
 
 if TYPE_CHECKING:
@@ -118,14 +118,16 @@ def solve(
 def unit_rows(vectors: Tensor) -> Tensor:
     """Rows scaled to length 1, at any magnitude. Zero rows stay zero."""
     tiny = torch.finfo(vectors.dtype).tiny
-    vectors = vectors / vectors.abs().amax(1, keepdim=True).clamp(min=tiny)
+    largest = torch.maximum(vectors.amax(1, keepdim=True), -vectors.amin(1, keepdim=True))
+    vectors = vectors / largest.clamp(min=tiny)
     return vectors.div_(vectors.norm(dim=1, keepdim=True).clamp(min=tiny))
 
 
 def directions_of(argument: str, given: Dictionary | Matrix) -> Tensor:
-    """A dictionary's atoms, or the rows of a matrix."""
+    """A dictionary's atoms, or the rows of a matrix, without a copy."""
     matrix = given.atoms if isinstance(given, Dictionary) else given
-    return as_rows(matrix, argument, at_least=1).tensor()
+    rows = as_rows(matrix, argument, at_least=1)
+    return rows.tensor() if isinstance(matrix, Rows) else as_matrix(argument, matrix).contiguous()
 
 
 def unit_pair(
@@ -181,8 +183,8 @@ def cone_fit(
     limit = None if max_iterations is None else check_count("max_iterations", max_iterations)
     with own_modes(grad=False):
         alpha, unfinished = solve(d, v, l1, tolerance, limit)
-        alpha[:, ~d.any(1)] = 0
-        rebuilt = alpha @ d
+        alpha[:, d.norm(dim=1) == 0] = 0
+        rebuilt = affine(alpha, d.T)
     if unfinished:
         warn(
             f"cone_fit did not converge for {unfinished} of {len(v)} targets, so their results "
