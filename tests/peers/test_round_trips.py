@@ -53,6 +53,16 @@ def assert_same(dictionary, codes, rebuilt, x=X):
     torch.testing.assert_close(dictionary(x), rebuilt.detach(), **close)
 
 
+def untied(ours, x):
+    """The rows in which rounding cannot decide which atom is the last to be chosen."""
+    if ours.kind not in ("topk", "archetypal"):
+        return x
+    last, next_ = ours._scores(ours._standardise(x)).topk(ours.k + 1).values[:, -2:].T
+    clear = last - next_ > 1e-6
+    assert (~clear).sum() <= 2
+    return x[clear]
+
+
 def lens_results(sae, x=X):
     return sae.encode(x).to_dense(), sae(x)
 
@@ -178,6 +188,7 @@ def test_ours_runs_in_sae_lens(lens, tmp_path, kind):
     else:
         ours = ca.fit_sae(x, kind, k=4, steps=100, device="cpu")
     theirs = lens.SAE.load_from_disk(ca.export_dictionary(ours, tmp_path))
+    x = untied(ours, x)
     assert_same(ours, *lens_results(theirs, x), x)
 
 
@@ -189,6 +200,7 @@ def test_ours_runs_in_sparsify(sparsify, tmp_path, kind):
     else:
         ours = ca.fit_sae(x, kind, **options)
     theirs = sparsify.SparseCoder.load_from_disk(ca.export_dictionary(ours, tmp_path, "sparsify"))
+    x = untied(ours, x)
     assert_same(ours, *sparsify_results(theirs, x), x)
 
 
