@@ -89,12 +89,15 @@ class _Admm:
         return self.rho * float(ratio)
 
 # %% ../../nbs/5_cones/501_admm.ipynb #d7b9eb79
+_LONGEST = 25  # iterations between checks
+
+
 def _until_done(before: float, now: float, times: int, tolerance: float) -> int:
     """The next number of iterations, if the last `times` took a violation `before` to `now`."""
     if not tolerance < now < before:
-        return 25
+        return _LONGEST
     needed = times * math.log(2 * now / tolerance) / math.log(before / now)
-    return min(25, max(5, math.ceil(needed)))
+    return min(_LONGEST, max(5, math.ceil(needed)))
 
 
 def _retuned(admm: _Admm, atoms: Tensor, l1: float) -> _Admm:
@@ -132,6 +135,6 @@ def iterate(
                 state = admm.plain_state(rho).where(violation[:, None] < 1, 0)
                 tuned, admm = done, _Admm(atoms, rho, state)
                 gradient = gradient_at(atoms, targets[left], l1, admm.state.relu())
-        elif done >= tuned + 40 and times == 25:
+        elif done >= tuned + 40 and times == _LONGEST:  # the end is not in sight
             tuned, admm = done, _retuned(admm, atoms, l1)
     return alpha, left

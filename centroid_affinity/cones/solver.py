@@ -124,10 +124,11 @@ def unit_rows(vectors: Tensor) -> Tensor:
 
 
 def directions_of(argument: str, given: Dictionary | Matrix) -> Tensor:
-    """A dictionary's atoms, or the rows of a matrix, without a copy."""
+    """A dictionary's atoms, or the rows of a matrix. It may share their memory."""
     matrix = given.atoms if isinstance(given, Dictionary) else given
-    rows = as_rows(matrix, argument, at_least=1)
-    return rows.tensor() if isinstance(matrix, Rows) else as_matrix(argument, matrix).contiguous()
+    if not isinstance(matrix, Rows) and len(checked := as_matrix(argument, matrix)):
+        return checked.contiguous()
+    return as_rows(matrix, argument, at_least=1).tensor()  # this also refuses an empty matrix
 
 
 def unit_pair(
