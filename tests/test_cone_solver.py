@@ -170,7 +170,7 @@ def test_working_sets_solve_sparse_problems_and_pass_dense_ones_on(dtype, l1, is
 @pytest.mark.parametrize("step_type", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("n_atoms", [40, 300])
 def test_iterates_are_those_of_textbook_admm(monkeypatch, n_atoms, step_type):
-    monkeypatch.setattr(admm, "_step_type", lambda atoms: step_type)
+    monkeypatch.setattr(admm, "step_type", lambda atoms: step_type)
     draw = np.random.default_rng(0)
     atoms, targets = (unit(draw.random((n, 64)) - 0.3) for n in (n_atoms, 6))
     rho, l1 = 0.5, 0.01
@@ -199,18 +199,26 @@ def test_bfloat16_steps_take_about_as_many_iterations_on_crowded_atoms(monkeypat
 
     monkeypatch.setattr(admm._Admm, "iterate", counted)
     for step_type in counts:
-        monkeypatch.setattr(admm, "_step_type", lambda atoms, chosen=step_type: chosen)
+        monkeypatch.setattr(admm, "step_type", lambda atoms, chosen=step_type: chosen)
         assert not len(admm.iterate(d, v, 0.01, 1e-5, 2000)[1])
     assert counts[torch.bfloat16] < 1.15 * counts[torch.float32]
 
 
-@pytest.mark.parametrize("n_atoms", [30, 80, 400])
-def test_a_bold_run_recovers_where_its_steps_diverge(n_atoms):
-    draw = np.random.default_rng(0)
-    atoms, targets = (unit(draw.normal(size=(n, 40))) for n in (n_atoms, 6))
-    lasso = Lasso(0.02 / 80, positive=True, fit_intercept=False, tol=1e-12, max_iter=200_000)
-    expected = objective(lasso.fit(atoms.T, targets.T).coef_, atoms, targets, 0.02)
-    d, v = torch.tensor(atoms).float(), torch.tensor(targets).float()
-    alpha, left = admm.iterate(d, v, 0.02, 1e-5, 3000, bold=True)
-    assert not len(left)
-    assert np.allclose(objective(alpha.numpy(), atoms, targets, 0.02), expected, atol=1e-6)
+@pytest.mark.parametrize("seed", range(4))
+def test_admm_alone_reaches_targets_inside_the_cone(seed):
+    draw = np.random.default_rng(seed)
+    spectrum = np.arange(1, 257) ** -0.5
+    atoms, targets = (unit(draw.normal(size=(n, 256)) * spectrum) for n in (600, 12))
+    expected = [nnls(atoms.T, target)[1] for target in targets]
+    assert np.median(expected) < 1e-9  # so the multiplier vanishes
+    fit = ca.cone_fit(atoms.astype("f4"), targets.astype("f4"), l1=0, max_iterations=2000)
+    assert fit.converged and np.allclose(fit.residual, expected, atol=2e-3)
+
+
+def test_many_wide_targets_that_are_nearly_done_are_spared_the_exact_method():
+    atoms, near = torch.empty(1000, 400), torch.full((50,), 1e-4)
+    assert admm.goes_on(500, near, 1e-5, atoms)
+    assert not admm.goes_on(500, near, 1e-9, atoms)
+    assert not admm.goes_on(500, near[:2], 1e-5, atoms)
+    assert not admm.goes_on(500, near, 1e-5, atoms[:, :20])
+    assert not admm.goes_on(2000, near, 1e-5, atoms)

@@ -9,7 +9,6 @@ import math
 from functools import reduce
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.devices import pick_precision
@@ -24,7 +23,7 @@ def gradient_at(atoms: Tensor, targets: Tensor, l1: float, alpha: Tensor) -> Ten
 
 
 def kkt_violation(alpha: Tensor, gradient: Tensor) -> Tensor:
-    return torch.minimum(alpha, gradient).abs().amax(1)
+    return torch.minimum(alpha, gradient).abs_().amax(1)
 
 
 def violations(atoms: Tensor, targets: Tensor, l1: float, alpha: Tensor) -> Tensor:
@@ -32,20 +31,20 @@ def violations(atoms: Tensor, targets: Tensor, l1: float, alpha: Tensor) -> Tens
     return kkt_violation(alpha, gradient_at(atoms, targets, l1, alpha))
 
 # %% ../../nbs/5_cones/501_admm.ipynb #ff3dc010
-def _step_type(atoms: Tensor) -> torch.dtype:
+def step_type(atoms: Tensor) -> torch.dtype:
     is_quicker = atoms.is_cpu and pick_precision("auto", atoms.device) == "bfloat16"
     return torch.bfloat16 if is_quicker and atoms.dtype == torch.float32 else atoms.dtype
 
 
 class _Admm:
-    def __init__(self, atoms: Tensor, rho: float, state: Tensor, kappa: float = 1) -> None:
-        self.rho, self.state, self.kappa = rho, state, kappa
+    def __init__(self, atoms: Tensor, rho: float, state: Tensor) -> None:
+        self.rho, self.state = rho, state
         self.is_wide = len(atoms) > atoms.shape[1]
         short_side = atoms.T.contiguous() if self.is_wide else atoms
         gram = affine(short_side, short_side)
         gram.diagonal().add_(rho)
         factor = torch.linalg.cholesky(gram)
-        self.dtype = _step_type(atoms)
+        self.dtype = step_type(atoms)
         if self.is_wide:
             identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
             half = affine(atoms, torch.linalg.solve_triangular(factor, identity, upper=False))
@@ -53,6 +52,8 @@ class _Admm:
         else:
             self.exact = [rho * torch.cholesky_inverse(factor)]
         self.quick = [laid_out(part.to(self.dtype), len(state)) for part in self.exact]
+        if self.dtype == atoms.dtype:
+            self.exact = self.quick
 
     def _ridge(self, u: Tensor) -> Tensor:
         """`M u`."""
@@ -61,38 +62,38 @@ class _Admm:
 
     def iterate(self, times: int, gradient: Tensor) -> None:
         """Go on from the present solution, given the objective's gradient there."""
-        kappa, gamma = self.kappa, 1.8 if self.kappa == 1 else 1.15
-        mismatch = gradient.div_(2 * self.rho).add_(self.state.clamp(max=0), alpha=1 / kappa)
-        step = self._ridge(mismatch).mul_(-gamma).to(self.dtype)
-        size, spare = F.leaky_relu(self.state, -1 / kappa), mismatch
+        mismatch = gradient.div_(2 * self.rho).add_(self.state.clamp(max=0))
+        step = self._ridge(mismatch).mul_(-1.8).to(self.dtype)
+        size, spare = self.state.abs(), mismatch
         for _ in range(times - 1):
-            self.state.add_(spare.copy_(step), alpha=kappa)
-            size, spare = F.leaky_relu(self.state, -1 / kappa), size
+            self.state.add_(spare.copy_(step))
+            size, spare = torch.abs(self.state, out=spare), size
             fall = spare.sub_(size).to(self.dtype)
-            step.lerp_(fall, gamma * kappa / (kappa + 1)).sub_(self._ridge(fall), alpha=gamma)
-        self.before, self.state = self.state, self.state.add(step, alpha=kappa)
+            step.lerp_(fall, 0.9).sub_(self._ridge(fall), alpha=1.8)
+        self.before, self.state = self.state, self.state + step
 
-    def plain_state(self, rho: float) -> Tensor:
-        """The same solution and multiplier, for a run with this ρ and κ = 1."""
-        return self.state.where(self.state > 0, self.state * self.rho / (rho * self.kappa))
+    def state_for(self, rho: float) -> Tensor:
+        """The same solution and multiplier, for a run with this ρ."""
+        return self.state.where(self.state > 0, self.state * self.rho / rho)
 
     def keep(self, targets: Tensor) -> None:
         self.state, self.before = self.state[targets], self.before[targets]
 
     def better_rho(self) -> float:
-        """The ρ at which the solution and the multiplier would be moving at the same pace."""
-        paces = [
-            (part(self.state) - part(self.before)).norm(dim=1) / part(self.state).norm(dim=1)
-            for part in (lambda s: s.clamp(max=0), Tensor.relu)
-        ]
-        ratio = (paces[0] / paces[1]).nan_to_num(1.0).median().sqrt().clamp(0.1, 10)
-        return self.rho * float(ratio)
+        """The ρ at which the multiplier and the solution would be alike in length and in pace."""
+        parts = (lambda s: s.clamp(max=0), Tensor.relu)
+        multiplier, solution = (part(self.state).norm(dim=1) for part in parts)
+        moves = [(part(self.state) - part(self.before)).norm(dim=1) for part in parts]
+        length = (multiplier / solution).nan_to_num(1.0).median()
+        pace = (moves[0] * solution / (moves[1] * multiplier)).nan_to_num(1.0).median().sqrt()
+        # Inside the cone the multiplier vanishes, and its pace says nothing.
+        return self.rho * float((length * pace.minimum(length)).sqrt().clamp(0.1, 10))
 
 # %% ../../nbs/5_cones/501_admm.ipynb #d7b9eb79
 _LONGEST = 25  # iterations between checks
 
 
-def _until_done(before: float, now: float, times: int, tolerance: float) -> int:
+def until_done(before: float, now: float, times: int, tolerance: float) -> int:
     """The next number of iterations, if the last `times` took a violation `before` to `now`."""
     if not tolerance < now < before:
         return _LONGEST
@@ -100,24 +101,29 @@ def _until_done(before: float, now: float, times: int, tolerance: float) -> int:
     return min(_LONGEST, max(5, math.ceil(needed)))
 
 
+def goes_on(done: int, violation: Tensor, tolerance: float, atoms: Tensor) -> bool:
+    """Whether more iterations should cost less than the exact method, for targets this far off."""
+    affordable = min(2000, len(violation) * (min(atoms.shape) / 50) ** 2)
+    return done < 300 or (done < affordable and float(violation.median()) < 30 * tolerance)
+
+
 def _retuned(admm: _Admm, atoms: Tensor, l1: float) -> _Admm:
     # Left to itself, ρ sinks until the solution only circles the optimum.
     rho = min(1e3, max(3e-3, min(0.05, 5 * l1), admm.better_rho()))
-    return admm if 0.5 < rho / admm.rho < 2 else _Admm(atoms, rho, admm.plain_state(rho))
+    return admm if 0.5 < rho / admm.rho < 2 else _Admm(atoms, rho, admm.state_for(rho))
 
 
 def iterate(
-    atoms: Tensor, targets: Tensor, l1: float, tolerance: float, limit: int, *, bold: bool = False
+    atoms: Tensor, targets: Tensor, l1: float, tolerance: float, limit: int | None = None
 ) -> tuple[Tensor, Tensor]:
     """The coefficients after at most `limit` iterations, and the targets that are not finished."""
     alpha = targets.new_zeros(len(targets), len(atoms))
     left = torch.arange(len(targets), device=targets.device)
-    rho = max(0.5, 0.75 * l1 * len(atoms) ** 0.5)
-    admm = _Admm(atoms, 2.4 * rho, alpha.clone(), 4) if bold else _Admm(atoms, rho, alpha.clone())
+    admm = _Admm(atoms, max(0.5, 0.75 * l1 * len(atoms) ** 0.5), alpha.clone())
     gradient = l1 - 2 * affine(targets, atoms)
     done, tuned, times, violation = 0, 0, 15, kkt_violation(alpha, gradient)
-    while done < limit:
-        times = min(times, limit - done)
+    while done < limit if limit else goes_on(done, violation, tolerance, atoms):
+        times = min(times, limit - done) if limit else times
         admm.iterate(times, gradient)
         done += times
         alpha[left] = found = admm.state.relu()
@@ -129,12 +135,7 @@ def iterate(
             break
         admm.keep(unfinished)
         earlier, typical = float(before[unfinished].median()), float(violation.median())
-        times = _until_done(earlier, typical, times, tolerance)
-        if admm.kappa > 1:
-            if not (violation.max() < before.max() and 2 * typical < earlier):
-                state = admm.plain_state(rho).where(violation[:, None] < 1, 0)
-                tuned, admm = done, _Admm(atoms, rho, state)
-                gradient = gradient_at(atoms, targets[left], l1, admm.state.relu())
-        elif done >= tuned + 40 and times == _LONGEST:  # the end is not in sight
+        times = until_done(earlier, typical, times, tolerance)
+        if done >= tuned + 40 and times == _LONGEST:  # the end is not in sight
             tuned, admm = done, _retuned(admm, atoms, l1)
     return alpha, left

@@ -50,7 +50,7 @@ def _solver_race(
     peer: Callable[[], Any],
     tolerance: float | None,
 ) -> tuple[Race, str, float]:
-    """The times, a comparison of the solutions, and the peer's largest violation."""
+    """The times, a comparison of the solutions, and the peer's median violation."""
     found = {}
 
     def ours() -> None:
@@ -61,17 +61,17 @@ def _solver_race(
         found["theirs"] = torch.as_tensor(peer())
 
     ours()
-    times = race(ours, theirs, 3 if l1 < 0.1 else 5, bench.device)
+    times = race(ours, theirs, 5, bench.device)
     d, v, solutions = atoms.double(), targets.double(), [a.double() for a in found.values()]
     objective = [((v - a @ d).square().sum() + l1 * a.sum()) / len(v) for a in solutions]
     left = [violations(d, v, l1, a) for a in solutions]
-    worst, typical = [float(each.max()) for each in left], [each.median() for each in left]
+    worst, typical = [each.max() for each in left], [float(each.median()) for each in left]
     check = (
         "mean objective {:.6f} against {:.6f}, largest violation {:.0e} against {:.0e}, "
         "median {:.0e} against {:.0e}"
     )
     used = f", with {found['ours'].count_nonzero() / len(v):,.0f} atoms a target"
-    return times, check.format(*objective, *worst, *typical) + used, worst[1]
+    return times, check.format(*objective, *worst, *typical) + used, typical[1]
 
 
 def _problems(bench: Bench) -> dict[str, list[Tensor]]:
@@ -94,9 +94,9 @@ def cone_solver(bench: Bench) -> list[dict[str, Any]]:
         for l1, speed_up in ((0.01, 10), (0.1, 2)):
             for name, peer in _lassos(atoms, targets, l1).items():
                 work, goal = f"cone_fit at l1 = {l1}: {size}", 1 / speed_up
-                times, check, worst = _solver_race(bench, atoms, targets, l1, peer, None)
+                times, check, typical = _solver_race(bench, atoms, targets, l1, peer, None)
                 lines.append(times.row(work, name, goal, check))
-                if worst > 2e-5:
-                    times, check, _ = _solver_race(bench, atoms, targets, l1, peer, worst)
-                    lines.append(times.row(f"{work}, to the peer's bound", name, goal, check))
+                if typical > 2e-5:
+                    times, check, _ = _solver_race(bench, atoms, targets, l1, peer, typical)
+                    lines.append(times.row(f"{work}, at equal quality", name, goal, check))
     return lines

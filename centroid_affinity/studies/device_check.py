@@ -61,6 +61,9 @@ def _on_rows(n: int, d: int, steps: int) -> dict[str, _Case]:
     x = present @ planted + 0.1 * torch.randn(n, d)
     sae, other = (null_dictionary(x, n_atoms=c, k=4, device="cpu", seed=c) for c in (2 * d, d // 4))
 
+    def wide_cone(device: torch.device) -> Tensor:
+        return cone_fit(planted[:, : d // 4], x[:32, : d // 4], l1=0.03, device=device).residual
+
     def trained(kind: str, device: torch.device) -> float:
         fitted = fit_sae(
             x, kind, k=4, steps=steps, batch_size=min(n, 1024), precision="float32", device=device
@@ -83,6 +86,7 @@ def _on_rows(n: int, d: int, steps: int) -> dict[str, _Case]:
         **{f"fit_sae, {kind}": (partial(trained, kind), 0.05) for kind in FAMILIES},
         "fit_cbm": (taught, 0.01),
         "cone_fit": (lambda device: cone_fit(sae, planted, device=device).residual, 1e-3),
+        "cone_fit, eight atoms a dimension": (wide_cone, 1e-3),
         "align": (aligned, 1e-3),
         "calibrate": (calibrated, 1e-3),
     }

@@ -1,0 +1,92 @@
+"""The heavy ball against its formula and scikit-learn, and the solver where the ball fails."""
+
+import numpy as np
+import pytest
+import torch
+from sklearn.linear_model import Lasso
+
+import centroid_affinity as ca
+from centroid_affinity.cones import momentum
+
+STEP_TYPES = [torch.float32, torch.bfloat16]
+
+
+def unit(vectors):
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+
+def crowded(n_atoms, width, power=0.4, seed=0):
+    draw, spectrum = np.random.default_rng(seed), np.arange(1.0, width + 1) ** -power
+    return [unit(draw.normal(size=(n, width)) * spectrum) for n in (n_atoms, 6)]
+
+
+def lassos_mixtures(atoms, targets, l1):
+    lasso = Lasso(l1 / (2 * atoms.shape[1]), positive=True, fit_intercept=False)
+    return lasso.set_params(tol=1e-11, max_iter=500_000).fit(atoms.T, targets.T).coef_ @ atoms
+
+
+def by_the_formula(atoms, v, l1, iterations):
+    c, d = atoms.shape
+    shared = 0.9 * np.linalg.inv(np.eye(d) + 4.5 * d / c * atoms.T @ atoms)
+    tau = 0.7 / np.mean([a @ shared @ a for a in atoms])
+    own = shared - 0.58 * np.outer(shared @ v, shared @ v) / (v @ shared @ v)
+    alpha, gain, (r, z, old_z, move) = np.zeros(c), 0.6, np.zeros((4, d))
+    for turn in range(iterations):
+        full = own @ (v - r - z - 0.12 * (z - old_z))
+        if turn % 3 == 2:
+            gain = min(1, gain * (0.7 if full @ move < -0.4 * full @ full else 1.2))
+        r = r + (move := gain * full)
+        alpha = (alpha - tau * (l1 / 2 - atoms @ r)).clip(min=0)
+        old_z, z = z, alpha @ atoms
+    return alpha
+
+
+def test_iterates_are_those_of_the_formula():
+    atoms, targets = crowded(640, 64)
+    d, v, alpha = torch.tensor(atoms), torch.tensor(targets), torch.zeros(6, 640).double()
+    slope = momentum._Slope(d, 6)
+    ball, everything = momentum._Ball.at_rest(v, slope.even_out), torch.full((6,), torch.inf)
+    for _ in range(3):
+        slope.roll(ball, alpha, 2 * (alpha @ d - v) @ d.T + 0.02, 9, everything)
+    expected = np.stack([by_the_formula(atoms, target, 0.02, 27) for target in targets])
+    assert expected.any(1).all() and abs(alpha.numpy() - expected).max() < 1e-10
+
+
+@pytest.mark.parametrize("step_type", STEP_TYPES)
+@pytest.mark.parametrize("seed", range(3))
+def test_the_ball_alone_finds_lassos_solution_with_few_atoms_in_play(monkeypatch, step_type, seed):
+    monkeypatch.setattr(momentum, "step_type", lambda atoms: step_type)
+    monkeypatch.setattr(momentum, "goes_on", lambda done, *_: done < 1000)  # nothing to hand on to
+    patterns, plain = [], momentum.Pattern
+    monkeypatch.setattr(momentum, "Pattern", lambda *parts: patterns.append(1) or plain(*parts))
+    atoms, targets = crowded(1536, 128, seed=seed)
+    d, v = torch.tensor(atoms).float(), torch.tensor(targets).float()
+    alpha, violation = momentum.roll(d, v, 0.03, 1e-5)
+    assert patterns and violation.max() <= 1e-5 and alpha.min() == 0
+    assert abs(alpha.numpy() @ atoms - lassos_mixtures(atoms, targets, 0.03)).max() < 1e-4
+
+
+@pytest.mark.parametrize("step_type", STEP_TYPES)
+@pytest.mark.parametrize("kind", ["repeated", "nearly flat", "tiny l1"])
+def test_the_solver_recovers_where_the_ball_fails(monkeypatch, kind, step_type):
+    monkeypatch.setattr(momentum, "step_type", lambda atoms: step_type)
+    atoms, targets = crowded(1600, 32, power=1.5 if kind == "nearly flat" else 0.4)
+    atoms = np.tile(atoms[:40], (40, 1)) if kind == "repeated" else atoms
+    l1 = 1e-3 if kind == "tiny l1" else 0.01
+    d, v = torch.tensor(atoms).float(), torch.tensor(targets).float()
+    assert not (momentum.roll(d, v, l1, 1e-5)[1] < momentum.CIRCLING).all()
+    fit = ca.cone_fit(d, v, l1=l1)
+    alpha = fit.coefficients.double().numpy()
+    gradient = 2 * (alpha @ atoms - targets) @ atoms.T + l1
+    assert fit.converged and alpha.min() >= 0 and abs(np.minimum(alpha, gradient)).max() < 1.1e-5
+
+
+def test_atoms_that_are_all_zero_cover_nothing():
+    fit = ca.cone_fit(torch.zeros(40, 3), torch.eye(3))
+    assert fit.converged and fit.coverage == 0 and not fit.coefficients.any()
+
+
+def test_rounding_cannot_spoil_the_factorisation_of_wide_parallel_atoms():
+    atom = torch.nn.functional.normalize(torch.linspace(-1, 1, 2048) ** 9, dim=0)
+    even_out, _ = momentum._step_sizes(atom[:, None].repeat(1, 8).bfloat16(), torch.float32)
+    assert torch.linalg.eigvalsh(even_out).min() > 0
