@@ -74,6 +74,7 @@ def test_the_solver_recovers_where_the_ball_fails(monkeypatch, kind, step_type):
     atoms = np.tile(atoms[:40], (40, 1)) if kind == "repeated" else atoms
     l1 = 1e-3 if kind == "tiny l1" else 0.01
     d, v = torch.tensor(atoms).float(), torch.tensor(targets).float()
+    assert momentum.suits_the_ball(d, l1)
     assert not (momentum.roll(d, v, l1, 1e-5)[1] < momentum.CIRCLING).all()
     fit = ca.cone_fit(d, v, l1=l1)
     alpha = fit.coefficients.double().numpy()
@@ -86,7 +87,8 @@ def test_atoms_that_are_all_zero_cover_nothing():
     assert fit.converged and fit.coverage == 0 and not fit.coefficients.any()
 
 
-def test_rounding_cannot_spoil_the_factorisation_of_wide_parallel_atoms():
-    atom = torch.nn.functional.normalize(torch.linspace(-1, 1, 2048) ** 9, dim=0)
-    even_out, _ = momentum._step_sizes(atom[:, None].repeat(1, 8).bfloat16(), torch.float32)
-    assert torch.linalg.eigvalsh(even_out).min() > 0
+@pytest.mark.parametrize("power", [0, 0.3, 0.7, 2])
+def test_atoms_suit_the_ball_unless_one_direction_is_crowded(power):
+    atoms, _ = crowded(2048, 256, power)
+    share = np.linalg.svd(atoms, compute_uv=False)[0] ** 2 / 8
+    assert (share < 50) == (power < 0.5) == momentum.suits_the_ball(torch.tensor(atoms), 0.01)

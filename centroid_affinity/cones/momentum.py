@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .admm import goes_on, kkt_violation, step_type, until_done
@@ -23,11 +24,10 @@ def _step_sizes(columns: Tensor, dtype: torch.dtype) -> tuple[Tensor, float]:
     """`P` and `τ`, for the atoms that are these columns."""
     (d, c), spread, damping = columns.shape, 4.5, 0.9
     gram = affine(columns, columns).to(dtype).mul_(spread * d / c)
-    ridge = max(1, torch.finfo(columns.dtype).eps * float(gram.norm()) / 1.9)  # outweighs rounding
-    gram.diagonal().add_(ridge)
+    gram.diagonal().add_(1)
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram))
-    length = damping * (1 - ridge * float(inverse.trace()) / d) / spread  # the mean of aᵀPa
-    return inverse.mul_(damping), 0.7 / max(length, 1e-6)
+    length = damping * (1 - float(inverse.trace()) / d) / spread  # the mean of aᵀPa
+    return inverse.mul_(damping), 0.7 / length
 
 # %% ../../nbs/5_cones/502_momentum.ipynb #dfaa2664
 def _dot(a: Tensor, b: Tensor) -> Tensor:
@@ -144,3 +144,13 @@ def roll(atoms: Tensor, targets: Tensor, l1: float, tolerance: float) -> tuple[T
             left, found, gradient, ball = left[going], found[going], gradient[going], ball[going]
         times = until_done(earlier, typical, times, tolerance)
     return alpha, reached
+
+# %% ../../nbs/5_cones/502_momentum.ipynb #0f6f805e
+def suits_the_ball(atoms: Tensor, l1: float) -> bool:
+    c, d = atoms.shape
+    if not l1 or c < 8 * d:
+        return False
+    lead = torch.arange(d).to(atoms).cos()
+    for _ in range(3):  # power iteration, which is quick to find a direction that stands out
+        lead = F.normalize(atoms @ lead @ atoms, dim=0)
+    return 0 < d * float((atoms @ lead).square().mean()) < 50

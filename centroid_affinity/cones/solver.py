@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .admm import gradient_at, iterate, kkt_violation, violations
-from .momentum import CIRCLING, roll
+from .momentum import CIRCLING, roll, suits_the_ball
 from ..core.devices import Device, own_modes, pick_device
 from ..core.dictionary import Dictionary
 from ..core.errors import InputError, as_matrix, check_count, check_number, warn
@@ -100,7 +100,7 @@ def _in_span(atoms: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 
 def _dense(atoms: Tensor, targets: Tensor, l1: float, tolerance: float) -> tuple[Tensor, Tensor]:
     """The coefficients, and the targets for which they are not finished."""
-    if not l1 or len(atoms) < 8 * atoms.shape[1]:
+    if not suits_the_ball(atoms, l1):
         return iterate(atoms, targets, l1, tolerance)
     alpha, violation = roll(atoms, targets, l1, tolerance)
     left = ~(violation <= tolerance)
