@@ -92,3 +92,26 @@ def test_atoms_suit_the_ball_unless_one_direction_is_crowded(power):
     atoms, _ = crowded(2048, 256, power)
     share = np.linalg.svd(atoms, compute_uv=False)[0] ** 2 / 8
     assert (share < 50) == (power < 0.5) == momentum.suits_the_ball(torch.tensor(atoms), 0.01)
+
+
+def test_targets_that_circle_do_not_stop_those_that_settle(monkeypatch):
+    monkeypatch.setattr(momentum, "goes_on", lambda done, *_: done < 1000)
+    plain = momentum.kkt_violation
+
+    def four_never_settle(alpha, gradient):
+        violation = plain(alpha, gradient)
+        if len(violation) == 6:
+            violation[:4] = 0.1
+        return violation
+
+    monkeypatch.setattr(momentum, "kkt_violation", four_never_settle)
+    atoms, targets = map(torch.tensor, crowded(1536, 128))
+    _, violation = momentum.roll(atoms, targets, 0.03, 1e-10)
+    assert (violation[:4] > momentum.CIRCLING).all() and violation[4:].max() <= 1e-10
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_penalty_that_leaves_no_atom_in_play_gives_zeros(dtype):
+    atoms, targets = (torch.tensor(part, dtype=dtype) for part in crowded(40, 3))
+    fit = ca.cone_fit(atoms, targets, l1=3)
+    assert fit.converged and not fit.coefficients.any()

@@ -137,9 +137,11 @@ def roll(atoms: Tensor, targets: Tensor, l1: float, tolerance: float) -> tuple[T
         gradient = affine(mixed.sub_(targets[left]).mul_(2), atoms).add_(l1)
         alpha[left], reached[left] = found, (violation := kkt_violation(found, gradient))
         going = (tolerance < violation) & (violation < 10)
-        earlier, typical = float(before[going].median()), float(violation[going].median())
-        if not going.any() or (done > 60 and typical > CIRCLING):
+        if done > 60 and violation[going].median() > CIRCLING:
+            going &= violation < CIRCLING
+        if not going.any():
             break
+        earlier, typical = float(before[going].median()), float(violation[going].median())
         if not going.all():
             left, found, gradient, ball = left[going], found[going], gradient[going], ball[going]
         times = until_done(earlier, typical, times, tolerance)

@@ -98,5 +98,5 @@ def cone_solver(bench: Bench) -> list[dict[str, Any]]:
                 lines.append(times.row(work, name, goal, check))
                 if typical > 2e-5:
                     times, check, _ = _solver_race(bench, atoms, targets, l1, peer, typical)
-                    lines.append(times.row(f"{work}, at equal quality", name, goal, check))
+                    lines.append(times.row(f"{work}, to the peer's median", name, goal, check))
     return lines
