@@ -1,5 +1,7 @@
 """The heavy ball against its formula and scikit-learn, and the solver where the ball fails."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -44,10 +46,11 @@ def by_the_formula(atoms, v, l1, iterations):
 def test_iterates_are_those_of_the_formula():
     atoms, targets = crowded(640, 64)
     d, v, alpha = torch.tensor(atoms), torch.tensor(targets), torch.zeros(6, 640).double()
-    slope = momentum._Slope(d, 6)
-    ball, everything = momentum._Ball.at_rest(v, slope.even_out), torch.full((6,), torch.inf)
+    slope = momentum._Slope(d, 0.02, 6)
+    ball, everything = momentum._Ball.released(v, slope.even_out), torch.full((6,), torch.inf)
     for _ in range(3):
-        slope.roll(ball, alpha, 2 * (alpha @ d - v) @ d.T + 0.02, 9, everything)
+        slope.roll(ball, alpha, slope.gradient(v - alpha @ d - ball.lag), 9, everything)
+        ball = ball[torch.arange(6)]  # as when other targets finish
     expected = np.stack([by_the_formula(atoms, target, 0.02, 27) for target in targets])
     assert expected.any(1).all() and abs(alpha.numpy() - expected).max() < 1e-10
 
@@ -57,13 +60,40 @@ def test_iterates_are_those_of_the_formula():
 def test_the_ball_alone_finds_lassos_solution_with_few_atoms_in_play(monkeypatch, step_type, seed):
     monkeypatch.setattr(momentum, "step_type", lambda atoms: step_type)
     monkeypatch.setattr(momentum, "goes_on", lambda done, *_: done < 1000)  # nothing to hand on to
-    patterns, plain = [], momentum.Pattern
+    patterns, plain, rounds, check = [], momentum.Pattern, [], momentum._violation
+    monkeypatch.setattr(momentum, "_violation", lambda *parts: rounds.append(1) or check(*parts))
     monkeypatch.setattr(momentum, "Pattern", lambda *parts: patterns.append(1) or plain(*parts))
     atoms, targets = crowded(1536, 128, seed=seed)
     d, v = torch.tensor(atoms).float(), torch.tensor(targets).float()
     alpha, violation = momentum.roll(d, v, 0.03, 1e-5)
-    assert patterns and violation.max() <= 1e-5 and alpha.min() == 0
+    assert patterns == rounds and violation.max() <= 1e-5 and alpha.min() == 0
     assert abs(alpha.numpy() @ atoms - lassos_mixtures(atoms, targets, 0.03)).max() < 1e-4
+
+
+@pytest.mark.parametrize("step_type", STEP_TYPES)
+def test_leaving_atoms_out_does_not_unsettle_the_ball_where_they_are_many(monkeypatch, step_type):
+    monkeypatch.setattr(momentum, "step_type", lambda atoms: step_type)
+    d, v = (torch.tensor(part).float() for part in crowded(6144, 192, power=0.25))
+    assert momentum.roll(d, v, 0.02, 1e-5)[1].max() < momentum.CIRCLING
+
+
+def test_a_target_that_the_ball_calls_finished_meets_the_kkt_conditions():
+    atoms, targets = crowded(1536, 128)
+    for tolerance in 10 ** np.linspace(-6, -2, 17):
+        alpha, reached = momentum.roll(torch.tensor(atoms), torch.tensor(targets), 0.03, tolerance)
+        gradient = 2 * (alpha.numpy() @ atoms - targets) @ atoms.T + 0.03
+        violation = abs(np.minimum(alpha.numpy(), gradient)).max(1)
+        assert violation.max() <= tolerance and abs(violation - reached.numpy()).max() < 1e-12
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_sampler_gives_the_dense_products_entries_each_time(dtype):
+    draw = torch.Generator().manual_seed(0)
+    atoms, chosen = torch.randn(30, 7, generator=draw), torch.rand(5, 30, generator=draw) < 0.2
+    sample = momentum.Pattern(*chosen.nonzero().T, 5, 30).sampler(atoms.to(dtype))
+    sample(torch.full((5, 7), torch.nan, dtype=dtype))  # a diverged step must leave no trace
+    for x in torch.randn(2, 5, 7, generator=draw):
+        assert torch.allclose(sample(x.to(dtype)).float(), (x @ atoms.T)[chosen], atol=1e-5)
 
 
 @pytest.mark.parametrize("step_type", STEP_TYPES)
@@ -82,6 +112,16 @@ def test_the_solver_recovers_where_the_ball_fails(monkeypatch, kind, step_type):
     assert fit.converged and alpha.min() >= 0 and abs(np.minimum(alpha, gradient)).max() < 1.1e-5
 
 
+def test_sparse_steps_leave_the_users_warnings_alone():
+    atoms, targets = crowded(640, 64)
+    ca.cone_fit(atoms, targets, l1=0.03)
+    with warnings.catch_warnings(record=True, action="default") as shown:
+        for _ in range(3):
+            warnings.warn("once is enough", stacklevel=1)
+            momentum.roll(torch.tensor(atoms), torch.tensor(targets), 0.03, 1e-5)
+    assert len(shown) == 1
+
+
 def test_atoms_that_are_all_zero_cover_nothing():
     fit = ca.cone_fit(torch.zeros(40, 3), torch.eye(3))
     assert fit.converged and fit.coverage == 0 and not fit.coefficients.any()
@@ -96,15 +136,15 @@ def test_atoms_suit_the_ball_unless_one_direction_is_crowded(power):
 
 def test_targets_that_circle_do_not_stop_those_that_settle(monkeypatch):
     monkeypatch.setattr(momentum, "goes_on", lambda done, *_: done < 1000)
-    plain = momentum.kkt_violation
+    plain = momentum._violation
 
-    def four_never_settle(alpha, gradient):
-        violation = plain(alpha, gradient)
+    def four_never_settle(*parts):
+        violation = plain(*parts)
         if len(violation) == 6:
             violation[:4] = 0.1
         return violation
 
-    monkeypatch.setattr(momentum, "kkt_violation", four_never_settle)
+    monkeypatch.setattr(momentum, "_violation", four_never_settle)
     atoms, targets = map(torch.tensor, crowded(1536, 128))
     _, violation = momentum.roll(atoms, targets, 0.03, 1e-10)
     assert (violation[:4] > momentum.CIRCLING).all() and violation[4:].max() <= 1e-10

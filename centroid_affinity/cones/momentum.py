@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 import torch.nn.functional as F
@@ -41,42 +41,62 @@ class _Ball:
     fall: Tensor  # and that of -z
     lean: Tensor  # a target's own P lacks this vector's outer product
     gain: Tensor
+    pushes: int = 0
 
     @classmethod
-    def at_rest(cls, targets: Tensor, even_out: Tensor) -> _Ball:
+    def released(cls, targets: Tensor, even_out: Tensor) -> _Ball:
         lean = affine(targets, even_out)
         lean *= (0.58 / _dot(lean, targets)).sqrt()
         gain = torch.full_like(targets[:, :1], 0.6)
-        return cls(targets.clone(), 0 * targets, 0 * targets, lean, gain)
+        ball = cls(targets.clone(), 0 * targets, 0 * targets, lean, gain)
+        ball.push(even_out)
+        return ball
 
     def __getitem__(self, targets: Tensor) -> _Ball:
-        return _Ball(*(table[targets] for table in vars(self).values()))
+        tables = self.lag, self.move, self.fall, self.lean, self.gain
+        lag, move, fall, lean, gain = (table[targets] for table in tables)
+        return _Ball(lag, move, fall, lean, gain, self.pushes)
 
-    def push(self, even_out: Tensor, *, adapt: bool) -> Tensor:
+    def push(self, even_out: Tensor) -> None:
         force = self.lag.add(self.fall, alpha=0.12)
         move = affine(force, even_out).addcmul_(self.lean, _dot(self.lean, force), value=-1)
-        if adapt:
+        self.pushes += 1
+        if self.pushes % 3 == 0:
             swings = _dot(move, self.move.add(move, alpha=0.4)) < 0
             self.gain = torch.where(swings, 0.7 * self.gain, 1.2 * self.gain).clamp_(max=1)
         self.move = move.mul_(self.gain)
-        return self.move
+        self.lag -= self.move
 
     def pull(self, fall: Tensor) -> None:
         self.fall = fall
-        self.lag += fall - self.move
+        self.lag += fall
 
 # %% ../../nbs/5_cones/502_momentum.ipynb #7731c75a
 _Product = Callable[[Tensor], Tensor]
 
 
+def _in_play(alpha: Tensor, gradient: Tensor, margin: Tensor) -> Tensor:
+    """Places in the flattened table. NumPy finds them four times as fast as torch."""
+    chosen = (gradient.numpy() < margin.numpy()[:, None]) | (alpha.numpy() > 0)
+    return torch.from_numpy(chosen.ravel().nonzero()[0])
+
+
 class _Slope:
-    def __init__(self, atoms: Tensor, n_targets: int) -> None:
+    def __init__(self, atoms: Tensor, l1: float, n_targets: int) -> None:
         self.exact, self.quick = atoms, atoms.to(step_type(atoms))
-        columns = self.quick.T.contiguous()
-        even_out, self.tau = _step_sizes(columns, atoms.dtype)
-        self.even_out, self.rows, self.columns = (
-            laid_out(part.to(columns.dtype), n_targets) for part in (even_out, self.quick, columns)
-        )
+        self.l1, self.lay_out = l1, partial(laid_out, n_rows=n_targets)
+        self.transposed = self.quick.T.contiguous()
+        even_out, self.tau = _step_sizes(self.transposed, atoms.dtype)
+        self.even_out, self.rows = self.lay_out(even_out.to(self.quick)), self.lay_out(self.quick)
+
+    @cached_property
+    def columns(self) -> Tensor:
+        return self.lay_out(self.transposed)
+
+    def gradient(self, residual: Tensor) -> Tensor:
+        """The objective's gradient, if this were the residual."""
+        atoms = self.rows if self.rows.dtype == residual.dtype else self.exact
+        return affine(-2 * residual, atoms).add_(self.l1)
 
     def _steps(
         self,
@@ -87,34 +107,36 @@ class _Slope:
         dots: _Product,
         mix: _Product,
     ) -> Tensor:
-        descent = gradient.mul_(self.tau / 2).add_(dots(ball.lag), alpha=self.tau).to(ball.lag)
+        descent = gradient.mul_(self.tau / 2).to(ball.lag)
         room, step = alpha.to(descent, copy=True), torch.empty_like(descent)
         for turn in range(times):
-            descent.sub_(dots(ball.push(self.even_out, adapt=turn % 3 == 2)), alpha=self.tau)
+            if turn:
+                descent.sub_(dots(ball.move), alpha=self.tau)
             torch.minimum(room, descent, out=step)
             room -= step
             alpha -= step
             ball.pull(mix(step))
+            ball.push(self.even_out)
         return alpha.relu_().mul_(room.sign_())  # rounding must not keep an atom in use
 
     def roll(
         self, ball: _Ball, alpha: Tensor, gradient: Tensor, times: int, margin: Tensor
     ) -> Tensor:
-        """Move `alpha` on in place, and return its mixtures of atoms."""
+        """Move `alpha` on in place, given the gradient at `r`. Return its mixtures of atoms."""
         (n, c), dots = alpha.shape, partial(affine, weight=self.rows)
-        in_play = (gradient < margin[:, None]).logical_or_(alpha > 0)
-        if not alpha.is_cpu or in_play.count_nonzero() > n * c / 8:
+        places = _in_play(alpha, gradient, margin) if alpha.is_cpu else None
+        if places is None or len(places) > n * c / 4:
             self._steps(ball, alpha, gradient, times, dots, partial(affine, weight=self.columns))
             return affine(alpha, self.exact.T)
-        places = in_play.view(-1).nonzero()[:, 0]
-        pattern = Pattern(places // c, places % c, n, c)
+        pattern = Pattern(row := places // c, places - row * c, n, c)
 
         def pick(table: Tensor) -> Tensor:
             return table.view(-1).index_select(0, places)
 
-        def few_dots(x: Tensor) -> Tensor:  # in bfloat16, the dense product is still the quicker
-            return pick(dots(x)) if x.dtype == torch.bfloat16 else pattern.sampled(x, self.exact)
+        def picked(x: Tensor) -> Tensor:  # in bfloat16, the dense product is still the quicker
+            return pick(dots(x))
 
+        few_dots = picked if self.quick.dtype == torch.bfloat16 else pattern.sampler(self.exact)
         mix = partial(pattern.times, atoms=self.quick)
         values = self._steps(ball, pick(alpha), pick(gradient), times, few_dots, mix)
         alpha.view(-1).index_copy_(0, places, values)
@@ -124,18 +146,35 @@ class _Slope:
 CIRCLING = 1e-3
 
 
+def _margin(violation: Tensor, l1: float, atoms: Tensor) -> Tensor:
+    crowding = len(atoms) / (10 * atoms.shape[1])
+    return crowding * ((0.1 * violation).clamp(max=0.3 * l1) + 0.01 * l1)
+
+
+def _violation(
+    slope: _Slope, alpha: Tensor, gradient: Tensor, residual: Tensor, tolerance: float
+) -> Tensor:
+    """The violation by the gradient at `r`, and by the true one wherever that says it is done."""
+    violation = kkt_violation(alpha, gradient)
+    if len(close := (violation <= tolerance).nonzero()[:, 0]):
+        violation[close] = kkt_violation(alpha[close], slope.gradient(residual[close]))
+    return violation
+
+
 def roll(atoms: Tensor, targets: Tensor, l1: float, tolerance: float) -> tuple[Tensor, Tensor]:
-    """The coefficients, and how far each target's are from meeting the KKT conditions."""
-    slope, alpha = _Slope(atoms, len(targets)), targets.new_zeros(len(targets), len(atoms))
-    ball = _Ball.at_rest(targets.to(slope.quick), slope.even_out)
+    """The coefficients, and each target's KKT violation. Above `tolerance`, it is an estimate."""
+    slope, alpha = _Slope(atoms, l1, len(targets)), targets.new_zeros(len(targets), len(atoms))
+    ball = _Ball.released(targets.to(slope.quick), slope.even_out)
     left, found = torch.arange(len(targets), device=targets.device), alpha.clone()
-    gradient = affine(-2 * targets, atoms).add_(l1)
-    done, times, reached = 0, 12, kkt_violation(alpha, gradient)
+    gradient = slope.gradient(targets - ball.lag)
+    done, times, reached = 0, 3, targets.new_ones(len(targets))
     while goes_on(done, before := reached[left], tolerance, atoms):
-        mixed = slope.roll(ball, found, gradient, times, before + 0.03 * l1)
+        margin = _margin(before, l1, atoms)
+        residual = targets[left] - slope.roll(ball, found, gradient, times, margin)
         done += times
-        gradient = affine(mixed.sub_(targets[left]).mul_(2), atoms).add_(l1)
-        alpha[left], reached[left] = found, (violation := kkt_violation(found, gradient))
+        gradient = slope.gradient(residual - ball.lag)
+        violation = _violation(slope, found, gradient, residual, tolerance)
+        alpha[left], reached[left] = found, violation
         going = (tolerance < violation) & (violation < 10)
         if done > 60 and violation[going].median() > CIRCLING:
             going &= violation < CIRCLING
@@ -144,7 +183,7 @@ def roll(atoms: Tensor, targets: Tensor, l1: float, tolerance: float) -> tuple[T
         earlier, typical = float(before[going].median()), float(violation[going].median())
         if not going.all():
             left, found, gradient, ball = left[going], found[going], gradient[going], ball[going]
-        times = until_done(earlier, typical, times, tolerance)
+        times = min(done, 20, until_done(earlier, typical, times, tolerance))
     return alpha, reached
 
 # %% ../../nbs/5_cones/502_momentum.ipynb #0f6f805e

@@ -18,7 +18,7 @@ from ..core.devices import Device, own_modes, pick_device
 from ..core.dictionary import Dictionary
 from ..core.errors import InputError, as_matrix, check_count, check_number, warn
 from ..core.results import Result
-from ..core.rows import Matrix, Rows, as_rows
+from ..core.rows import Matrix, Rows, as_rows, keep_freed_memory
 from ..dictionaries.sparse_step import affine
 
 if TYPE_CHECKING:
@@ -199,6 +199,7 @@ def cone_fit(
     tolerance = check_number("tolerance", default if tolerance is None else tolerance)
     l1 = check_number("l1", l1, zero=True)
     limit = None if max_iterations is None else check_count("max_iterations", max_iterations)
+    keep_freed_memory()
     with own_modes(grad=False):
         alpha, unfinished = solve(d, v, l1, tolerance, limit)
         alpha[:, d.norm(dim=1) == 0] = 0

@@ -52,7 +52,7 @@ class Samples:
 
 
 @cache
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     # Until glibc has freed one large block, it returns each batch's memory to the system, and
     # fetching it again doubles the time of a pass.
     np.empty(31 << 20, np.uint8)
@@ -123,7 +123,7 @@ class Rows:
 
     def batches(self, size: int = 4096) -> Iterator[Tensor]:
         """The rows in order, `size` at a time."""
-        _keep_freed_memory()
+        keep_freed_memory()
         return (self._read(index) for index in self._index.split(size))
 
     def pool(self, values: Tensor, how: str = "mean") -> Tensor:

@@ -6,6 +6,8 @@
 from __future__ import annotations
 
 import math
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
@@ -22,6 +24,14 @@ __all__ = []
 def ascending(keys: Tensor) -> Tensor:
     """Sorted whole numbers. On a CPU, NumPy's vectorised sort is many times faster than torch's."""
     return torch.from_numpy(np.sort(keys.numpy())) if keys.is_cpu else keys.sort().values
+
+
+@cache
+def _absorb_beta_warning() -> None:
+    # torch gives it once. Catching it on every call would upset the filters of other threads.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+        torch.eye(1).to_sparse_csr()
 
 
 @dataclass(frozen=True)
@@ -70,6 +80,20 @@ class Pattern:
         order, row, starts = self._by_atom
         dots: Tensor = kernel(atoms, x, row, starts, self.atom.index_select(0, order), 0)
         return torch.empty_like(dots).scatter_(0, order, dots)
+
+    def sampler(self, atoms: Tensor) -> Callable[[Tensor], Tensor]:
+        """`sampled` for many `x` in turn. It needs distinct pairs, and float32 or float64."""
+        order, row, starts = self._by_atom
+        parts = F.pad(starts, (0, 1), value=len(row)), row, atoms.new_zeros(len(row))
+        _absorb_beta_warning()
+        table = torch.sparse_csr_tensor(*parts, (self.n_atoms, self.n_rows), check_invariants=False)
+
+        def sample(x: Tensor) -> Tensor:
+            table.values().zero_()
+            dots = torch.sparse.sampled_addmm(table, atoms, x.T, out=table).values()
+            return torch.empty_like(dots).scatter_(0, order, dots)
+
+        return sample
 
 # %% ../../nbs/4_dictionaries/401_sparse_step.ipynb #a2936e20
 class _Decode(torch.autograd.Function):

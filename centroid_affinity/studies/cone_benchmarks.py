@@ -5,10 +5,12 @@
 # %% ../../nbs/7_studies/727_cone_benchmarks.ipynb #a4745bf9
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,46 +25,51 @@ from .timing import Bench, Race, race
 __all__ = []
 
 # %% ../../nbs/7_studies/727_cone_benchmarks.ipynb #fe20736d
-def _lassos(atoms: Tensor, targets: Tensor, l1: float) -> dict[str, Callable[[], Any]]:
-    """Each installed peer's way to get the coefficients."""
+_Solver = Callable[[Tensor], Any]
+
+
+def _lassos(atoms: Tensor, l1: float) -> dict[str, _Solver]:
+    """Each installed peer's way to get the coefficients of some targets."""
     from sklearn.linear_model import Lasso
 
-    x, y, alpha = atoms.numpy().T, targets.numpy(), l1 / (2 * atoms.shape[1])
+    x, alpha = atoms.numpy().T, l1 / (2 * atoms.shape[1])
     lasso = Lasso(alpha, fit_intercept=False, precompute=x.T @ x, positive=True)
-    peers = {
-        "scikit-learn's positive Lasso with a precomputed Gram matrix": lambda: (
-            lasso.fit(x, y.T).coef_
+    peers: dict[str, _Solver] = {
+        "scikit-learn's positive Lasso with a precomputed Gram matrix": lambda targets: (
+            lasso.fit(x, targets.numpy().T).coef_
         )
     }
     if find_spec("celer"):
         import celer
 
         fast = celer.Lasso(alpha, fit_intercept=False, positive=True)
-        peers["celer's positive Lasso"] = lambda: [fast.fit(x, v).coef_.tolist() for v in y]
+        peers["celer's positive Lasso"] = lambda targets: np.array(
+            [fast.fit(x, v).coef_.copy() for v in targets.numpy()]
+        )
     return peers
 
 
 def _solver_race(
     bench: Bench,
     atoms: Tensor,
-    targets: Tensor,
+    calls: Sequence[Tensor],
     l1: float,
-    peer: Callable[[], Any],
+    peer: _Solver,
     tolerance: float | None,
 ) -> tuple[Race, str, float]:
     """The times, a comparison of the solutions, and the peer's median violation."""
-    found = {}
+    fit, found = partial(cone_fit, atoms, l1=l1, tolerance=tolerance, device=bench.device), {}
 
     def ours() -> None:
-        fit = cone_fit(atoms, targets, l1=l1, tolerance=tolerance, device=bench.device)
-        found["ours"] = fit.coefficients
+        found["ours"] = torch.vstack([fit(targets).coefficients for targets in calls])
 
     def theirs() -> None:
-        found["theirs"] = torch.as_tensor(peer())
+        found["theirs"] = torch.vstack([torch.as_tensor(peer(targets)) for targets in calls])
 
     ours()
     times = race(ours, theirs, 5, bench.device)
-    d, v, solutions = atoms.double(), targets.double(), [a.double() for a in found.values()]
+    d, v = atoms.double(), torch.cat(list(calls)).double()
+    solutions = [a.double() for a in found.values()]
     objective = [((v - a @ d).square().sum() + l1 * a.sum()) / len(v) for a in solutions]
     left = [violations(d, v, l1, a) for a in solutions]
     worst, typical = [each.max() for each in left], [float(each.median()) for each in left]
@@ -85,18 +92,26 @@ def _problems(bench: Bench) -> dict[str, list[Tensor]]:
     return problems
 
 
+def _lines(
+    bench: Bench, work: str, atoms: Tensor, calls: Sequence[Tensor], l1: float, goal: float | None
+) -> Iterator[dict[str, Any]]:
+    for name, peer in _lassos(atoms, l1).items():
+        times, check, typical = _solver_race(bench, atoms, calls, l1, peer, None)
+        yield times.row(work, name, goal, check)
+        if goal and typical > 2e-5:
+            times, check, _ = _solver_race(bench, atoms, calls, l1, peer, typical)
+            yield times.row(f"{work}, to the peer's median", name, goal, check)
+
+
 def cone_solver(bench: Bench) -> list[dict[str, Any]]:
     """`cone_fit` and each peer, for dense solutions and for sparse ones."""
-    lines = []
+    lines: list[dict[str, Any]] = []
     for kind, directions in _problems(bench).items():
         atoms, targets = map(unit_rows, directions)
-        size = f"{len(targets)} targets, {len(atoms):,} {kind} atoms of width {atoms.shape[1]:,}"
+        size = f"{len(atoms):,} {kind} atoms of width {atoms.shape[1]:,}"
         for l1, speed_up in ((0.01, 10), (0.1, 2)):
-            for name, peer in _lassos(atoms, targets, l1).items():
-                work, goal = f"cone_fit at l1 = {l1}: {size}", 1 / speed_up
-                times, check, typical = _solver_race(bench, atoms, targets, l1, peer, None)
-                lines.append(times.row(work, name, goal, check))
-                if typical > 2e-5:
-                    times, check, _ = _solver_race(bench, atoms, targets, l1, peer, typical)
-                    lines.append(times.row(f"{work}, to the peer's median", name, goal, check))
+            together = f"cone_fit at l1 = {l1}: {len(targets)} targets, {size}"
+            lines += _lines(bench, together, atoms, [targets], l1, 1 / speed_up)
+            alone = f"cone_fit at l1 = {l1}: 8 calls of one target, {size}"
+            lines += _lines(bench, alone, atoms, targets[:8].split(1), l1, None)
     return lines
