@@ -12,13 +12,14 @@ from scipy.optimize import linear_sum_assignment
 from sklearn.decomposition import PCA
 
 import centroid_affinity as ca
+from centroid_affinity.core import products
 from centroid_affinity.core.devices import generator, seeded
+from centroid_affinity.core.products import affine
 from centroid_affinity.data.digits import digits
-from centroid_affinity.dictionaries import sparse_step
 from centroid_affinity.dictionaries.autoencoder import Batch
 from centroid_affinity.dictionaries.fitting import FAMILIES, fit_family
 from centroid_affinity.dictionaries.matching_pursuit import _pursue_plainly, pursue
-from centroid_affinity.dictionaries.sparse_step import affine, largest
+from centroid_affinity.dictionaries.sparse_step import largest, top_scores
 from centroid_affinity.dictionaries.thresholds import _top_places
 
 TRAIN, TEST = (part.tensors[0].flatten(1) for part in digits().values())
@@ -192,7 +193,7 @@ def test_top_scores_are_the_largest_positive_ones(dtype, n, shift):
     draw = generator(0)
     x, weight = (torch.randint(-3, 4, (m, 8), generator=draw).float() for m in (n, 7680))
     scores = x @ weight.T + shift  # small whole numbers, so exact in both types
-    values, atoms = sparse_step.top_scores(x, weight, torch.full((7680,), shift), 32, dtype)
+    values, atoms = top_scores(x, weight, torch.full((7680,), shift), 32, dtype)
     assert torch.equal(scores.gather(1, atoms), values)
     assert torch.equal(values.sort(descending=True).values.relu(), scores.topk(32).values.relu())
 
@@ -209,7 +210,7 @@ def test_a_batchs_top_places_are_topk(n, count, ties):
 
 @pytest.mark.parametrize("onednn", [False, torch.backends.mkldnn.is_available()])
 def test_the_fast_product_takes_any_layout(onednn, monkeypatch):
-    monkeypatch.setattr(sparse_step, "_onednn_takes", lambda dtype: onednn)
+    monkeypatch.setattr(products, "onednn_takes", lambda dtype: onednn)
     with seeded(0):
         x, weight, bias = torch.randn(30, 14).T[::2], torch.randn(30, 11).T, torch.randn(22)[::2]
     assert torch.allclose(affine(x, weight, bias), F.linear(x, weight, bias), atol=1e-5)

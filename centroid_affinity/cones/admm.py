@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..core.devices import pick_precision
-from ..dictionaries.sparse_step import affine, laid_out
+from ..core.products import affine, laid_out
 
 # %% auto #0
 __all__ = []

@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .admm import goes_on, kkt_violation, step_type, until_done
-from ..dictionaries.sparse_step import Pattern, affine, laid_out
+from ..core.products import affine, laid_out
+from ..dictionaries.sparse_step import Pattern
 
 # %% auto #0
 __all__ = []

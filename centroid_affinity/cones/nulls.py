@@ -14,8 +14,9 @@ from .solver import unit_rows
 from ..core.devices import Device, generator, own_modes, pick_device
 from ..core.dictionary import Dictionary
 from ..core.errors import InputError, check_choice, check_count
+from ..core.products import affine
 from ..core.rows import Matrix, Rows, as_rows, moments
-from ..dictionaries.sparse_step import affine, largest
+from ..dictionaries.sparse_step import largest
 
 # %% auto #0
 __all__ = ['null_dictionary']

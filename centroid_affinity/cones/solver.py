@@ -17,9 +17,9 @@ from .momentum import CIRCLING, roll, suits_the_ball
 from ..core.devices import Device, own_modes, pick_device
 from ..core.dictionary import Dictionary
 from ..core.errors import InputError, as_matrix, check_count, check_number, warn
+from ..core.products import affine
 from ..core.results import Result
 from ..core.rows import Matrix, Rows, as_rows, keep_freed_memory
-from ..dictionaries.sparse_step import affine
 
 if TYPE_CHECKING:
     import pandas as pd

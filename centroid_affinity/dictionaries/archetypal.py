@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..core.products import affine
 from .autoencoder import Batch
-from .sparse_step import affine
 from .topk import TopK
 
 # %% auto #0

@@ -12,8 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..core.products import affine
 from .autoencoder import Batch, SparseAutoencoder, squared_norm
-from .sparse_step import Pattern, affine, sparse_decode
+from .sparse_step import Pattern, sparse_decode
 
 # %% auto #0
 __all__ = []

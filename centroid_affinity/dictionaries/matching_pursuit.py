@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..core.products import affine
 from .autoencoder import Batch, SparseAutoencoder, squared_norm
-from .sparse_step import affine, largest
+from .sparse_step import largest
 
 # %% auto #0
 __all__ = []

@@ -17,6 +17,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..core.products import affine, laid_out, onednn_takes
+
 # %% auto #0
 __all__ = []
 
@@ -143,33 +145,6 @@ def sparse_linear(
     biases = per_atom(bias, pattern)
     return attached + (biases - biases.detach())
 
-# %% ../../nbs/4_dictionaries/401_sparse_step.ipynb #c1294287
-@cache
-def _onednn_takes(dtype: torch.dtype) -> bool:
-    if dtype == torch.float32:
-        cpu: Any = getattr(torch.cpu, "get_capabilities", dict)()  # older torch does not say
-        is_faster = "Intel" not in cpu.get("cpu_name", "")
-    else:
-        is_faster = dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
-    return is_faster and torch.backends.mkldnn.is_available()
-
-
-@torch.no_grad()
-def affine(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ weight.T + bias`, without a graph."""
-    if x.is_cpu and len(x) and _onednn_takes(x.dtype):
-        bias = bias if bias is None else bias.contiguous()  # it ignores a bias's strides
-        product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-        return product
-    return F.linear(x, weight, bias)
-
-
-def laid_out(weight: Tensor, n_rows: int) -> Tensor:
-    """`weight` in the order that `affine`'s kernel reads it, for use with many blocks of rows."""
-    if weight.is_cpu and _onednn_takes(weight.dtype):
-        weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), n_rows)
-    return weight
-
 # %% ../../nbs/4_dictionaries/401_sparse_step.ipynb #be4788f9
 def largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Each row's `k` largest scores and their columns, in no particular order."""
@@ -195,7 +170,7 @@ def top_scores(
     weight, bias = weight.to(dtype), bias.to(dtype)
     # Under 32 MB, a CPU's allocator reuses one block, and need not map fresh memory each time.
     height = max(1, (2**30 if x.is_cuda else 30 * 2**20) // (len(weight) * dtype.itemsize))
-    if x.is_cpu and len(x) > height >= 512 and _onednn_takes(dtype):
+    if x.is_cpu and len(x) > height >= 512 and onednn_takes(dtype):
         # With the weights laid out once for the kernel, blocks can be small enough for the cache.
         height, weight = 512, laid_out(weight, 512)
     # Positive floats are in the same order as their bits, which a CPU compares faster.

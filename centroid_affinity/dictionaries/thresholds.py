@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.products import affine
 from .autoencoder import Batch
 from .linear_encoder import LinearEncoder
 from centroid_affinity.dictionaries.sparse_step import (
     Pattern,
-    affine,
     ascending,
     largest,
     sparse_linear,

@@ -20,10 +20,11 @@ from ..core.devices import Device, pick_device, pick_precision, seeded
 from ..core.errors import InputError, as_tensor, check_count, warn
 from ..core.files import PathLike, fingerprint, make_folder
 from ..core.processes import Team, current_team
+from ..core.shortcuts import Shortcuts
 from ..data.sources import open_data
 from .backbones import Transform, open_backbone, weights_fingerprint
 from .batching import inputs_for
-from .reader import Reader, at_precision
+from .reader import Reader
 from .soft_sites import check_sharpness
 from .store import Features
 from .tokens import Block, TokenChoice
@@ -147,9 +148,10 @@ class Extraction:
     def _read(self, samples: range, size: int) -> Iterator[list[Block]]:
         is_plain = self.data.folder is not None and self.request.transform is None
         threads = is_plain and self.device.type == "cuda"
+        shortcuts = Shortcuts()
         with seeded(self.seed):
             for chosen, x in self.inputs.batches(samples, size, threads=threads):
-                with at_precision(self.precision, self.device):
+                with shortcuts.at(self.precision, self.device):
                     blocks = self.reader.read(x, chosen)
                 self._check_widths(blocks, chosen[0])
                 if chosen[0] == 0 and self.precision == "bfloat16":

@@ -6,16 +6,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from ..core.devices import autocast
 from ..core.errors import InputError, check_choice, check_finite
 from centroid_affinity.features.anatomy import (
     classifier_name,
@@ -154,27 +150,3 @@ class Reader:
             looks_so = is_known and shape[1] == shape[2] != shape[3] and shape != image
             return Layout(channels_last=bool(per_token or looks_so))
         return Layout(has_class_token, n_special)
-
-# %% ../../nbs/3_features/309_reader.ipynb #fb421a7b
-def _attention(query: Tensor, key: Tensor, value: Tensor, *others: Any, **named: Any) -> Any:
-    settings = (value for name, value in named.items() if name != "scale")
-    is_plain = not others and not any(torch.is_tensor(setting) or setting for setting in settings)
-    is_short = query.shape[:-1].numel() * key.shape[-2] <= 2**24
-    if not (is_plain and is_short and query.dtype == key.dtype == torch.bfloat16):
-        return F.scaled_dot_product_attention(query, key, value, *others, **named)
-    scale = query.shape[-1] ** -0.5 if named.get("scale") is None else named["scale"]
-    return (query * scale @ key.mT).softmax(-1) @ value
-
-
-class _ShortAttention(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        func = _attention if func is F.scaled_dot_product_attention else func
-        return func(*args, **(kwargs or {}))
-
-
-@contextmanager
-def at_precision(precision: str, device: torch.device) -> Iterator[None]:
-    """A context in which a model runs at `precision`."""
-    is_slow = precision == "bfloat16" and device.type == "cpu"
-    with autocast(precision, device), _ShortAttention() if is_slow else nullcontext():
-        yield
