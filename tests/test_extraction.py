@@ -163,6 +163,14 @@ def test_rounding_that_matters_is_announced():
         ca.extract(model, torch.full((3, 1), 1001.0), precision="bfloat16")
 
 
+def test_a_float16_model_runs_in_its_own_type():
+    model, x = nn.Linear(3, 4).half(), torch.eye(3)
+    found = ca.extract(model, x, spaces="activations", precision="auto", device="cpu")
+    torch.testing.assert_close(found["activations"].tensor().half(), model(x.half()))
+    with pytest.raises(ca.InputError, match=r"model\.float"):
+        ca.extract(model, x, precision="bfloat16")
+
+
 def test_bfloat16_is_close():
     model, x = TRANSFORMERS["registers"][0](), torch.randn(4, 3, 32, 32)
     exact, rounded = (ca.extract(model, x, precision=p) for p in ("float32", "bfloat16"))

@@ -1,9 +1,14 @@
 """A model gives the same results with the bfloat16 shortcuts as under autocast alone."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 
 from centroid_affinity.core.devices import autocast, seeded
 from centroid_affinity.core.products import onednn_takes
@@ -44,6 +49,8 @@ def test_weights_that_change_are_followed(layer):
     assert_as_autocast(lambda: layer(X), shortcuts)
     layer.weight.data = layer.weight.flip(0)
     assert_as_autocast(lambda: layer(X), shortcuts)
+    layer.weight.data.sign_()
+    assert_as_autocast(lambda: layer(X), shortcuts)
 
 
 def test_a_part_that_asks_for_more_precision_gets_it(layer):
@@ -61,7 +68,12 @@ def test_gradients_pass_through(layer):
             x = X.clone().requires_grad_()
             return torch.autograd.grad(layer(x).sum(), x)[0]
 
+    def tangent():
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(layer(forward_ad.make_dual(X, X))).tangent
+
     assert_as_autocast(gradient)
+    assert_as_autocast(tangent)
     assert_as_autocast(lambda: torch.func.jvp(layer, (X,), (X,))[1])
 
 
@@ -78,3 +90,17 @@ def test_only_parameters_are_kept_and_only_while_there_is_room(layer):
         for weight in (2 * layer.weight, layer.weight, other, layer.weight):
             torch.testing.assert_close(linear(X, weight), F.linear(X, weight))
     assert [id(weight) for weight in linear.kept] == [id(layer.weight)]
+
+
+def test_a_compiled_model_stays_one_graph(layer):
+    compiled = torch.compile(nn.Sequential(layer, nn.GELU()), backend="eager", fullgraph=True)
+    assert_as_autocast(lambda: compiled(X))
+
+
+def test_onednn_may_be_held_to_older_instructions():
+    script = (
+        "import torch; from centroid_affinity.core.products import affine, laid_out;"
+        "x = torch.ones(3, 5).bfloat16(); assert (affine(x, laid_out(x, 3)) == 5).all()"
+    )
+    environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)

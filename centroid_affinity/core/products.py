@@ -24,7 +24,10 @@ def onednn_takes(dtype: torch.dtype) -> bool:
         is_faster = "Intel" not in cpu.get("cpu_name", "")
     else:
         is_faster = dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
-    return is_faster and torch.backends.mkldnn.is_available()
+    if not (is_faster and torch.backends.mkldnn.is_available()):
+        return False
+    # ONEDNN_MAX_CPU_ISA can forbid instructions that the CPU has.
+    return dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 @torch.no_grad()

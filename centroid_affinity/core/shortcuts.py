@@ -39,6 +39,7 @@ def _is_plain_layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         torch.is_autocast_enabled("cpu")
         and torch.get_autocast_dtype("cpu") == torch.bfloat16
         and not (torch.is_grad_enabled() or torch._C._are_functorch_transforms_active())
+        and torch.autograd.forward_ad._current_level < 0
         and type(x) is Tensor
         and type(weight) is nn.Parameter
         and not (x.is_nested or weight.is_inference())
@@ -55,10 +56,11 @@ class _Layers:
 
     def __init__(self, room: int = 10**9) -> None:
         self.room = room
-        self.kept: dict[Tensor, tuple[tuple[int, int], Tensor]] = {}
+        self.kept: dict[Tensor, tuple[object, Tensor]] = {}
 
     def _ready(self, weight: Tensor) -> Tensor | None:
-        state = weight._version, weight.data_ptr()
+        # A write through `.data` leaves the version as it was, so look at some values too.
+        state = weight._version, weight.data_ptr(), weight.diagonal()[:64].tolist()
         if weight not in self.kept:
             if 2 * weight.numel() > self.room:
                 return None
@@ -69,7 +71,11 @@ class _Layers:
         return self.kept[weight][1]
 
     def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        is_quick = onednn_takes(torch.bfloat16) and _is_plain_layer(input, weight, bias)
+        is_quick = (
+            not torch.compiler.is_compiling()  # the compiler chooses its own kernels
+            and onednn_takes(torch.bfloat16)
+            and _is_plain_layer(input, weight, bias)
+        )
         if not is_quick or (ready := self._ready(weight)) is None:
             return F.linear(input, weight, bias)
         return affine(input.bfloat16(), ready, bias if bias is None else bias.bfloat16())
