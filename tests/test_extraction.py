@@ -171,6 +171,12 @@ def test_a_float16_model_runs_in_its_own_type():
         ca.extract(model, x, precision="bfloat16")
 
 
+def test_a_wrong_precision_is_refused_before_the_model_is_opened(monkeypatch):
+    monkeypatch.setattr("centroid_affinity.features.extraction.open_backbone", pytest.fail)
+    with pytest.raises(ca.InputError, match="precision"):
+        ca.extract("resnet18", torch.eye(3), precision="bf16")
+
+
 def test_bfloat16_is_close():
     model, x = TRANSFORMERS["registers"][0](), torch.randn(4, 3, 32, 32)
     exact, rounded = (ca.extract(model, x, precision=p) for p in ("float32", "bfloat16"))

@@ -41,10 +41,10 @@ def on_device(model: nn.Module, device: torch.device) -> nn.Module:
     return model if weight is None or weight.device == device else copy.deepcopy(model).to(device)
 
 
-def _precision_for(model: nn.Module, asked: str, device: torch.device) -> str:
-    precision, weight = pick_precision(asked, device), weight_of(model)
+def _precision_for(model: nn.Module, asked: str, picked: str) -> str:
+    weight = weight_of(model)
     if weight is None or weight.dtype != torch.float16:
-        return precision
+        return picked
     if asked == "bfloat16":
         raise InputError("The model is in float16, which bfloat16 cannot join. Pass model.float().")
     return "float32"  # no autocast: the model runs in its own type
@@ -70,10 +70,11 @@ class Extraction:
         self.request, self.seed = request, check_count("seed", request.choice.seed, 0)
         check_sharpness(request.sharpness)
         self.device = pick_device(device)
+        picked = pick_precision(request.precision, self.device)  # refuses before the model loads
         direction = request.direction
         self.direction = None if direction is None else as_tensor("direction", direction)
         self.backbone = open_backbone(model)
-        self.precision = _precision_for(self.backbone.model, request.precision, self.device)
+        self.precision = _precision_for(self.backbone.model, request.precision, picked)
         if request.transform is None:
             self.request = request = replace(request, transform=self.backbone.transform)
         self.net = on_device(self.backbone.model, self.device)
