@@ -5,22 +5,28 @@
 # %% ../../nbs/6_concepts/610_word_directions.ipynb #ffb05d5d
 from __future__ import annotations
 
+import copy
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .banks import set_directions, side_means
 from .bottleneck import ConceptBottleneck
-from .fitting import learnable_targets
-from .joining import Targets
-from .training import Lesson, train_classes, train_concepts
+from .posthoc import set_directions, side_means
+from .supervised import Lesson, train_classes, train_concepts
+from .variants import learnable_targets
+from ..core.devices import seeded
+from ..core.dictionary import Dictionary, _families, check_rows, is_transcoder
 from ..core.errors import InputError, InputTypeError, as_matrix, as_tensor, warn
+from ..core.files import PathLike
 from ..core.rows import Rows
+from ..data.joining import Targets
+from ..dictionaries.families import fit_sae
 
 # %% auto #0
 __all__ = []
@@ -112,7 +118,7 @@ def open_words(words: Any, lesson: Lesson) -> Words:
 # %% ../../nbs/6_concepts/610_word_directions.ipynb #f52349ff
 class LabelFree(ConceptBottleneck):
     kind = "label_free"
-    _format_name = "cbm/label_free"
+    format_name = "cbm/label_free"
 
 
 def word_layer(lesson: Lesson, words: Words) -> LabelFree:
@@ -128,4 +134,51 @@ def word_layer(lesson: Lesson, words: Words) -> LabelFree:
 def fit_label_free(lesson: Lesson, words: Words) -> LabelFree:
     cbm = word_layer(lesson, words)
     train_classes(cbm, lesson)
+    return cbm
+
+# %% ../../nbs/6_concepts/610_word_directions.ipynb #80fe1424
+class Discovered(ConceptBottleneck):
+    """A bottleneck on another dictionary's codes."""
+
+    kind = "discover_then_name"
+    format_name = "cbm/discover_then_name"
+    presence_threshold = 0.0
+    name_similarity: Tensor
+
+    def __init__(self, width: int, names: Sequence[str], n_classes: int, **settings: Any) -> None:
+        super().__init__(width, names, n_classes, **settings)
+        del self._concepts
+        if settings["sae_kind"]:
+            self._sae = _families()[settings["sae_kind"]](**settings["sae_settings"])
+        self.register_buffer("name_similarity", torch.zeros(len(names)))
+
+    @property
+    def atoms(self) -> Tensor:
+        return self._sae.atoms
+
+    def encode_batch(self, x: Tensor) -> Tensor:
+        return self._sae.encode_batch(x)
+
+    def decode_batch(self, codes: Tensor) -> Tensor:
+        return self._sae.decode_batch(codes)
+
+    def save(self, folder: PathLike) -> Path:
+        if not self.settings["sae_kind"]:
+            raise InputError("This model holds your encode function, and code is never saved.")
+        return super().save(folder)
+
+
+def fit_discovered(lesson: Lesson, words: Words, sae: Dictionary | None) -> Discovered:
+    if sae is None:
+        sae = fit_sae(lesson.rows, device=lesson.device, seed=lesson.seed)
+    if not isinstance(sae, Dictionary) or is_transcoder(sae):
+        raise InputTypeError(f"sae must be a dictionary of x, as from fit_sae, not {type(sae)}.")
+    check_rows(sae, lesson.rows)
+    names, cosines = words.nearest(words.from_features(sae.atoms.to(words.vectors)))
+    kind = getattr(sae, "format_name", None)
+    with seeded(0):  # an autoencoder draws weights when it is made
+        cbm = lesson.start(Discovered, names, sae_kind=kind, sae_settings=sae.settings)
+    cbm._sae = copy.deepcopy(sae).to(lesson.device).requires_grad_(False)
+    cbm.name_similarity.copy_(cosines)
+    train_classes(cbm.eval(), lesson)
     return cbm

@@ -5,9 +5,10 @@
 # %% ../../nbs/0_core/004_rows.ipynb #07059ea7
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -191,3 +192,25 @@ def moments(rows: Rows) -> tuple[Tensor, Tensor]:
         squares += offsets.square().sum(0)
     shift = total / len(rows)
     return origin + shift, (squares / len(rows) - shift.square()).clamp(min=0)
+
+# %% ../../nbs/0_core/004_rows.ipynb #7428ae59
+def gathered(blocks: Iterable[Tensor], n: int) -> Tensor:
+    """One block or more, dense or sparse, as a tensor of `n` rows."""
+    blocks = iter(blocks)
+    block = next(blocks)
+    if block.is_sparse:
+        return _merged(chain([block], blocks))
+    whole, end = block.new_empty(n, *block.shape[1:]), len(block)
+    whole[:end] = block
+    for block in blocks:
+        whole[end : (end := end + len(block))] = block
+    return whole[:end]
+
+
+def _merged(blocks: Iterable[Tensor]) -> Tensor:
+    parts: list[Tensor] = []
+    for block in blocks:
+        parts.append(block)
+        while len(parts) > 1 and len(parts[-1]) >= len(parts[-2]):
+            parts[-2:] = [torch.cat(parts[-2:])]
+    return torch.cat(parts).coalesce()

@@ -5,6 +5,8 @@
 # %% ../../nbs/2_data/201_images.ipynb #33162b9f
 from __future__ import annotations
 
+import base64
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -82,3 +84,12 @@ def thumbnail(sample: Any, size: int) -> Image | None:
     # Small images keep their pixels visible.
     method = Image.Resampling.NEAREST if max(image.size) < size else Image.Resampling.BICUBIC
     return ImageOps.fit(image, (size, size), method)
+
+
+def embedded(sample: Any) -> str | None:
+    """A small picture of the sample, as the `src` of an image, if it has one."""
+    small, content = thumbnail(sample, 144), io.BytesIO()
+    if small is None:
+        return None
+    small.save(content, "JPEG", quality=70, optimize=True)
+    return f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"

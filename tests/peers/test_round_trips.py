@@ -8,7 +8,7 @@ import torch
 
 import centroid_affinity as ca
 from centroid_affinity.core.devices import seeded
-from centroid_affinity.dictionaries.fitting import FAMILIES, fit_family
+from centroid_affinity.dictionaries.families import FAMILIES, fit_family
 
 os.environ.setdefault("SPARSIFY_DISABLE_TRITON", "1")
 WIDTH, ATOMS = 12, 48

@@ -1,0 +1,156 @@
+"""Sweeps, and the two reports of the cones paper."""
+
+import json
+
+import pandas as pd
+import pytest
+import torch
+
+import centroid_affinity as ca
+from centroid_affinity.auditing import sweeps as trials
+from centroid_affinity.experiments.cones_experiment import ConesResult
+from centroid_affinity.experiments.cones_page import cone_claims, space_finding
+
+
+@pytest.fixture(scope="module")
+def subject():
+    return ca.digit_network(), ca.digits(), ca.digit_concepts()
+
+
+def test_a_restart_runs_only_what_failed_or_changed(subject, tmp_path, monkeypatch):
+    fitted, broken = [], {3}
+
+    def fit_sae(rows, **options):
+        fitted.append((rows.source["space"], options["k"]))
+        if options["k"] in broken:
+            raise MemoryError
+        return ca.fit_sae(rows, **options)
+
+    def sweep(concepts=subject[2]):
+        grid = {"component": "mlp", "space": ["inputs", "centroids"], "k": [2, 3], "steps": 20}
+        return ca.sweep(*subject[:2], concepts, grid=grid, nulls="none", out=tmp_path)
+
+    monkeypatch.setattr(trials, "fit_sae", fit_sae)
+    with pytest.warns(ca.CentroidAffinityWarning, match="k=3.*failed"):
+        first = sweep()
+    assert list(first.error.fillna("")) == ["", "MemoryError"] * 2
+    extracted = (tmp_path / "features/features.json").stat().st_mtime_ns
+
+    fitted.clear(), broken.clear()
+    second = sweep()
+    assert fitted == [("inputs", 3), ("centroids", 3)] and second.error.isna().all()
+    assert list(second.r2_held_out[::2]) == list(first.r2_held_out[::2])
+    assert list(pd.read_csv(tmp_path / "sweep.csv").f1) == pytest.approx(list(second.f1))
+
+    fitted.clear()
+    next((tmp_path / "cells").iterdir()).write_text('{"scores": {"r2')
+    pd.testing.assert_frame_equal(sweep(), second)
+    assert len(fitted) == 1
+
+    sweep(subject[2].iloc[:, :5])
+    assert len(fitted) == 5
+    assert (tmp_path / "features/features.json").stat().st_mtime_ns == extracted
+
+
+def test_a_cell_is_what_the_public_functions_give(subject):
+    grid = {"component": "mlp", "sparsity": 0.1, "expansion": 1, "steps": 30, "seed": 4}
+    line = ca.sweep(*subject, grid=grid, precision="float32").iloc[0]
+    rows = ca.extract(*subject[:2], "mlp")["activations"]
+    train, test, k = rows.split("train"), rows.split("test"), round(0.1 * rows.width)
+    sae = ca.fit_sae(train, expansion=1, k=k, steps=30, seed=4, precision="float32")
+    cbm = ca.fit_cbm(train, train.labels, subject[2])
+    expected = ca.calibrate(sae, cbm, test, geometric=False, train=train).loc["r2_held_out"]
+    assert line.k == k and line.r2_held_out_verdict == expected.verdict
+    assert line.r2_held_out == pytest.approx(expected.observed)
+    assert line.r2_held_out_covariance == pytest.approx(expected.covariance)
+
+
+@pytest.mark.parametrize(
+    ("grid", "message"),
+    [
+        ({"kinds": ["topk"]}, "Did you mean 'kind'"),
+        ({"k": []}, "no values of k"),
+        ({"k": [4, 0]}, "k must be"),
+        ({"k": 4, "sparsity": 0.1}, "not both"),
+        ({"space": "centriods"}, "Did you mean 'centroids'"),
+    ],
+)
+def test_a_bad_grid_is_refused_at_once(subject, tmp_path, grid, message):
+    with pytest.raises(ca.InputError, match=message):
+        ca.sweep(*subject, grid=grid, out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_two_models_of_one_name_keep_their_own_layers_and_sizes(subject):
+    def network(*widths):
+        torch.manual_seed(0)
+        layers = [torch.nn.Sequential(torch.nn.Linear(*w), torch.nn.ReLU()) for w in widths]
+        return torch.nn.Sequential(torch.nn.Flatten(), *layers)
+
+    models = [network((64, 16), (16, 48)), network((64, 24), (24, 8))]
+    small = {"kinds": ["topk"], "sparsities": [0.005], "expansions": [2], "steps": 20, "seeds": 1}
+    result = ca.experiments.cones(models, *subject[1:], components=["1", "2"], **small)
+    assert result.models == ["Sequential (1)", "Sequential (2)"]
+    assert list(result.of("layer").n_atoms) == [32, 32, 96, 96, 48, 48, 16, 16]
+
+
+def test_claims_follow_each_models_own_depth():
+    lines = [
+        ("deep", "b.2", 0.1),
+        ("deep", "b.5", 0.2),
+        ("deep", "b.11", 0.3),
+        ("shallow", "b.1", 0.1),
+        ("shallow", "b.2", 0.4),
+    ]
+    cells = pd.DataFrame(lines, columns=["model", "component", "score"])
+    cells = cells.assign(**dict.fromkeys(["coverage", "r2", "f1", "r2_labels"], cells.score))
+    cells = cells.assign(error=None, r2_saturated=False, steps=1, k=1, n_atoms=1, kind="topk")
+    both = [cells.assign(space="activations"), cells.assign(space="centroids", r2_labels=0.9)]
+    others = [both[0].assign(study=name) for name in ("sanity", "family", "sparsity", "expansion")]
+    table = pd.concat([pd.concat(both).assign(study="layer"), *others], ignore_index=True)
+    result = ConesResult(table, {}, [])
+    assert cone_claims(result)[-1][1:] == ("So in 6 of 6 cases.", True)
+    assert (
+        "0.90 against 0.30 on deep and 0.90 against 0.40 on shallow" in space_finding(result)[0][1]
+    )
+
+
+def test_a_saturated_r2_is_marked(subject):
+    grid = {"component": "mlp", "expansion": [1, 40], "steps": 0}
+    grid["k"] = ca.extract(*subject[:2], "mlp")["activations"].width
+    with pytest.warns(ca.CentroidAffinityWarning, match="marked as saturated"):
+        table = ca.sweep(*subject, grid=grid, nulls="none")
+    assert list(table.r2_saturated) == [False, True] and table.r2[1] > 0.999
+
+
+def test_cones_report(tmp_path):
+    small = {"kinds": "topk,batchtopk", "sparsities": "0.02,0.1", "expansions": "1,2"}
+    page = ca.run_report("cones", tmp_path, {**small, "steps": 60, "seeds": 2}).read_text("utf-8")
+    table = pd.read_csv(tmp_path / "cones.csv")
+    assert table.error.isna().all() and set(table.seed) == {0, 1}
+    with_geometric_nulls = set(table.study[table.coverage_covariance.notna()])
+    assert "default" in with_geometric_nulls <= {"default", "recommended"}
+    sanity = table[table.study == "sanity"].groupby("steps").r2_held_out
+    assert f"{sanity.mean()[0]:.3f}<small>± {sanity.std()[0]:.3f}" in page
+    assert "recommend" in page and "SAEs on centroids hold the concepts" in page
+
+
+def test_bias_report(tmp_path):
+    page = ca.run_report("bias", tmp_path, {"steps": 100, "umap": False}).read_text("utf-8")
+    histograms = json.loads((tmp_path / "metrics.json").read_text())["metrics"]["histograms"]
+    sae, atoms = ca.load(tmp_path / "sae"), pd.read_csv(tmp_path / "atoms.csv")
+    rows = ca.load(tmp_path / "features")["activations"]
+    strongest = sae.encode(rows[rows.labels == 0]).argmax(1)
+    expected = atoms.concept[strongest.tolist()].value_counts(normalize=True)
+    assert pd.Series(histograms["0"])[expected.index].tolist() == pytest.approx(expected.tolist())
+    assert "What most sets" in page
+
+
+def test_map_of_the_atoms_keeps_neighbours_together(subject):
+    pytest.importorskip("umap")
+    from sklearn.manifold import trustworthiness
+
+    result = ca.experiments.bias(*subject, component="mlp", steps=100)
+    assert trustworthiness(result.sae.atoms, result.atoms[["x", "y"]], metric="cosine") > 0.75
+    dots = ca.plots.atom_map(result, "diagonal").collections[0].get_array()
+    assert dots.max() == torch.max(result.similarity[:, result.cbm.names.index("diagonal")])
