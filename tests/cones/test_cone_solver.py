@@ -9,7 +9,7 @@ from scipy.optimize import nnls
 from sklearn.linear_model import Lasso
 
 import centroid_affinity as ca
-from centroid_affinity.cones import admm, solver
+from centroid_affinity.cones import admm, problem
 
 
 def unit(vectors):
@@ -146,7 +146,7 @@ def test_working_sets_finish_a_sparse_problem_on_correlated_atoms():
     lasso = Lasso(0.3 / 512, positive=True, fit_intercept=False, tol=1e-12, max_iter=100_000)
     expected = lasso.fit(atoms.T, targets.T).coef_
     d, v = (torch.from_numpy(values).float() for values in (atoms, targets))
-    alpha, left = solver._in_working_sets(d, v, 0.3, 1e-5)
+    alpha, left = problem._in_working_sets(d, v, 0.3, 1e-5)
     assert len(left) == 0 and np.abs(alpha.numpy() - expected).max() < 2e-4
 
 
@@ -158,7 +158,7 @@ def test_working_sets_solve_sparse_problems_and_pass_dense_ones_on(dtype, l1, is
     lasso = Lasso(l1 / 512, positive=True, fit_intercept=False, tol=1e-12, max_iter=100_000)
     expected = lasso.fit(atoms.T, targets.T).coef_
     d, v = (torch.from_numpy(values.astype(dtype)) for values in (atoms, targets))
-    assert len(solver._in_working_sets(d, v, l1, 1e-5)[1]) == (0 if is_sparse else 12)
+    assert len(problem._in_working_sets(d, v, l1, 1e-5)[1]) == (0 if is_sparse else 12)
     fit = ca.cone_fit(d, v, l1=l1)
     alpha = fit.coefficients.numpy()
     gap = objective(alpha, atoms, targets, l1) - objective(expected, atoms, targets, l1)

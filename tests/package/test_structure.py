@@ -28,8 +28,7 @@ def test_exported_code_imports_only_from_its_own_chapter_and_earlier_ones():
     for place, chapter in enumerate(CHAPTERS):
         for path in ROOT.glob(f"nbs/*{chapter}/*.ipynb"):
             exported = [cell for cell in cells(path, "code") if cell.startswith("#| export")]
-            for used in our_imports("
-".join(exported)):
+            for used in our_imports("\n".join(exported)):
                 assert used.split(".")[0] in CHAPTERS[: place + 1], f"{path.name} imports {used}"
                 seen += 1
     assert seen > 500
