@@ -11,7 +11,7 @@ import os
 import uuid
 import warnings
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .errors import FormatError, InputError, NotFoundError
+from .errors import FormatError, InputError, NotFoundError, some
 
 # %% auto #0
 __all__ = []
@@ -89,6 +89,17 @@ def write_table(path: Path, frame: Any) -> Path:
     text = frame.map(as_text).rename(columns=as_text).to_csv(index=False)
     write_atomically(path, text.encode("utf-8-sig"))
     return path
+
+# %% ../../nbs/0_core/003_files.ipynb #04962a63
+def check_overwrite(paths: Iterable[PathLike], overwrite: bool) -> None:
+    """Refuse if any of the `paths` that are about to be written exists, unless `overwrite`."""
+    if not isinstance(overwrite, bool):  # the text "false" would count as true
+        raise InputError(f"overwrite must be True or False, not {overwrite!r}.")
+    taken = [str(path) for path in paths if os.path.lexists(Path(path).expanduser())]
+    if taken and not overwrite:
+        raise InputError(
+            f"This would replace {some(taken)}. Write somewhere else, or pass overwrite=True."
+        )
 
 # %% ../../nbs/0_core/003_files.ipynb #475c8bb9
 def write_tensors(folder: Path, stem: str, tensors: Mapping[str, Tensor]) -> str:
