@@ -16,7 +16,7 @@ def unit(vectors):
     return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
 
-def problem(seed):
+def random_problem(seed):
     """Atoms of a random shape. Every other problem has them crowded into a few directions."""
     draw = np.random.default_rng(seed)
     c, d = draw.integers(1, 90), draw.integers(2, 40)
@@ -34,7 +34,7 @@ def objective(alpha, atoms, targets, l1):
 @pytest.mark.parametrize("l1", [0.001, 0.01, 0.3])
 @pytest.mark.parametrize("seed", range(8))
 def test_objective_is_as_low_as_lassos(seed, l1):
-    atoms, targets = problem(seed)
+    atoms, targets = random_problem(seed)
     lasso = Lasso(l1 / (2 * atoms.shape[1]), positive=True, fit_intercept=False)
     lasso.set_params(tol=1e-12, max_iter=200_000).fit(atoms.T, targets.T)
     expected = objective(lasso.coef_.reshape(5, -1), atoms, targets, l1)
@@ -60,7 +60,7 @@ def test_many_targets_in_the_span_of_a_few_atoms(dtype, slack):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_projection_is_scipys(seed):
-    atoms, targets = problem(seed)
+    atoms, targets = random_problem(seed)
     points = targets * [[1], [1e3], [1e-3], [0], [7]]
     expected = np.stack([nnls(atoms.T, point)[0] @ atoms for point in points])
     errors = np.linalg.norm(ca.cone_project(atoms, points).numpy() - expected, axis=1)
@@ -76,7 +76,7 @@ def test_equations_6_and_7_by_hand():
 
 
 def test_lengths_do_not_matter_and_zero_atoms_are_unused():
-    atoms, targets = problem(0)
+    atoms, targets = random_problem(0)
     scaled = np.vstack([atoms * np.logspace(-20, 20, len(atoms))[:, None], 0 * atoms[:1]])
     fit = ca.cone_fit(scaled, targets * 1e-9)
     assert fit.residual.tolist() == pytest.approx(ca.cone_fit(atoms, targets).residual.tolist())
@@ -85,7 +85,7 @@ def test_lengths_do_not_matter_and_zero_atoms_are_unused():
 
 def test_stopping_short_is_said():
     with pytest.warns(ca.CentroidAffinityWarning, match="did not converge"):
-        assert not ca.cone_fit(*problem(1), max_iterations=2).converged
+        assert not ca.cone_fit(*random_problem(1), max_iterations=2).converged
 
 
 @pytest.mark.parametrize(
