@@ -28,12 +28,20 @@ __all__ = ['Rows']
 # %% ../../nbs/0_core/004_rows.ipynb #8d5568bd
 @dataclass(frozen=True)
 class Samples:
-    """Each sample's path, split, and label: an index into `classes`, or -1 for none."""
+    """One line for each image or text of a data set.
+
+    `paths` names the samples, and `splits` gives each one's split. `labels` index into `classes`,
+    with -1 for none. `groups` gives each sample the number of its group, or is `None` if every
+    sample stands alone. `copies_left_out` counts the held-out samples that were dropped because
+    they are copies of training samples.
+    """
 
     paths: list[str]
     labels: list[int]
     splits: list[str]
     classes: list[str]
+    groups: list[int] | None = None
+    copies_left_out: int = 0
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -49,7 +57,8 @@ class Samples:
 
         names = [self.classes[label] if label >= 0 else None for label in self.labels]
         columns = {"path": self.paths, "label": self.labels, "class": names, "split": self.splits}
-        return pd.DataFrame(columns).rename_axis("sample")
+        grouped = {} if self.groups is None else {"group": self.groups}
+        return pd.DataFrame(columns | grouped).rename_axis("sample")
 
 
 @cache
@@ -90,6 +99,13 @@ class Rows:
         if self._samples is None:
             return torch.full((len(self),), -1)
         return torch.tensor(self._samples.labels)[self.sample]
+
+    @property
+    def group(self) -> Tensor | None:
+        """The number of each row's group, or `None` if the samples are not grouped."""
+        if self._samples is None or self._samples.groups is None:
+            return None
+        return torch.tensor(self._samples.groups)[self.sample]
 
     @property
     def classes(self) -> list[str]:
