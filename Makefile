@@ -2,6 +2,7 @@ PYTHON ?= python3
 OUT ?= out
 BIN := .venv/bin
 PEERS := .venv-peers/bin
+BIOME := npx --yes @biomejs/biome@2.6.12
 METADATA := settings.ini setup.py pyproject.toml
 
 .PHONY: report test lab export bench docs
@@ -12,6 +13,7 @@ report: .venv/.installed  ## run the audit on the embedded digits
 test: .venv/.installed-dev  ## lint, type-check, and run every notebook and test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIOME) lint --error-on-warnings centroid_affinity/assets
 	$(BIN)/mypy
 	$(BIN)/pytest -n 2 --dist worksteal
 

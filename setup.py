@@ -3,7 +3,7 @@
 from configparser import ConfigParser
 from pathlib import Path
 
-from setuptools import find_packages, setup
+from setuptools import find_namespace_packages, setup
 
 parser = ConfigParser()
 parser.read(Path(__file__).with_name("settings.ini"), encoding="utf-8")
@@ -22,8 +22,12 @@ setup(
         if key.endswith("_requirements")
     },
     entry_points={"console_scripts": settings["console_scripts"].split()},
-    packages=[*find_packages(include=["centroid_affinity*"]), REPORTS],
+    packages=[*find_namespace_packages(include=["centroid_affinity*"]), REPORTS],
     # The report notebooks ship as they are, so each has one source.
     package_dir={REPORTS: "nbs/9_reports"},
-    package_data={"centroid_affinity": ["py.typed"], REPORTS: ["*.ipynb"]},
+    package_data={
+        "centroid_affinity": ["py.typed"],
+        "centroid_affinity.assets": ["*.css", "*.html", "*.js"],
+        REPORTS: ["*.ipynb"],
+    },
 )
