@@ -24,7 +24,7 @@ export: .venv/.installed-dev  ## format the notebooks and write the package from
 	$(BIN)/ruff format nbs
 	$(BIN)/nbdev-export
 	$(BIN)/nbdev-clean
-	$(BIN)/python tests/package/test_public_api.py
+	$(BIN)/python docs/api_reference.py
 
 # DATA names a folder of images, and WORK some benchmarks: make bench DATA=imagenette WORK=families
 bench: .venv-peers/.installed  ## check round trips through the peers, and time ourselves beside them

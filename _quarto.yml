@@ -5,7 +5,10 @@ project:
     - nbs/index.ipynb
     - nbs/tutorials/*.ipynb
     - nbs/[0-8]_*/*.ipynb
+    - nbs/benchmarks/*.ipynb
+    - nbs/package/*.ipynb
     - docs/*.md
+    - CHANGELOG.md
 
 website:
   title: centroid_affinity
@@ -31,12 +34,17 @@ website:
         contents: nbs/5_cones/*.ipynb
       - section: Concepts
         contents: nbs/6_concepts/*.ipynb
-      - section: Studies
-        contents: nbs/7_studies/*.ipynb
-      - section: Output
-        contents: nbs/8_output/*.ipynb
+      - section: Auditing
+        contents: nbs/7_auditing/*.ipynb
+      - section: Experiments
+        contents: nbs/8_experiments/*.ipynb
+      - section: Benchmarks
+        contents: nbs/benchmarks/*.ipynb
+      - section: The package
+        contents: nbs/package/*.ipynb
       - section: Manual
         contents: docs/*.md
+      - CHANGELOG.md
 
 format:
   html:

@@ -12,8 +12,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .benchmarks.device_check import check_device
-from .benchmarks.suite import benchmark
 from .core.errors import CentroidAffinityError, InputError, ReportError, some
 from .core.processes import current_process_group
 from .dictionaries.families import FAMILIES, fit_sae
@@ -42,6 +40,9 @@ def _train(
 
 
 def _check(device: str, small: bool) -> str:
+    from centroid_affinity.benchmarks.device_check import check_device
+    from centroid_affinity.benchmarks.suite import benchmark
+
     table = check_device(device, small=small)
     print(table.to_string(float_format="{:.2g}".format), flush=True)
     if not table.agrees.all():

@@ -1,4 +1,4 @@
-"""The order of imports, what importing costs, and the links and examples in the docs."""
+"""The size of cells, private names, the order and cost of imports, and the docs' links."""
 
 import ast
 import json
@@ -38,6 +38,69 @@ def test_reports_and_tutorials_use_only_the_public_api():
     for path in [*ROOT.glob("nbs/9_reports/*.ipynb"), *ROOT.glob("nbs/tutorials/*.ipynb")]:
         code = "\n".join(cells(path, "code"))
         assert not our_imports(code) and not re.search(r"\w\._[a-z]", code), path.name
+
+
+def test_no_code_cell_is_over_60_lines():
+    long = [
+        f"{path.name}: {length} lines"
+        for path in sorted(ROOT.glob("nbs/*/*.ipynb"))
+        for code in cells(path, "code")
+        if (length := sum(not line.startswith("#|") for line in code.splitlines())) > 60
+    ]
+    assert not long, "\n".join(long)
+
+
+def private_names(tree):
+    """The private functions, classes, variables and attributes that a module defines."""
+    nodes = list(ast.walk(tree))
+    stored = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
+    names = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    names |= {node.id for node in stored if isinstance(node, ast.Name)}
+    names |= {n.attr for n in stored if isinstance(n, ast.Attribute) and is_own(n)}
+    return {name for name in names if re.fullmatch(r"_\w*[^\W_]", name)}
+
+
+def is_own(attribute):
+    return ast.unparse(attribute.value) in ("self", "cls", "super()")
+
+
+def trespasses(sources):
+    """Each use of one of these modules' private names by another module or another object."""
+    trees = {name: ast.parse(source) for name, source in sources.items()}
+    private = {name: private_names(tree) for name, tree in trees.items()}
+    ours = set().union(*private.values())
+    for name, tree in trees.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ImportFrom):
+                yield from (f"{name} imports {a.name}" for a in node.names if a.name in ours)
+            elif isinstance(node, ast.Attribute) and node.attr in ours:
+                is_inherited = node.attr not in private[name]
+                if is_inherited or not is_own(node):
+                    yield f"{name} uses {ast.unparse(node)}"
+
+
+def test_trespasses_are_recognised():
+    owner = "class A:\n def _f(self): self._x = self._f()"
+    other = "from a import _f\nitem._x, self._f, item._asdict(), item.__class__"
+    found = sorted(trespasses({"a": owner, "b": other}))
+    assert found == ["b imports _f", "b uses item._x", "b uses self._f"]
+
+
+def test_exported_code_leaves_others_private_names_alone():
+    paths = sorted(ROOT.glob("centroid_affinity/**/*.py"))
+    found = [*trespasses({str(p.relative_to(ROOT)): p.read_text("utf-8") for p in paths})]
+    assert paths and not found, "\n".join(dict.fromkeys(found))
+
+
+def test_the_benchmarks_load_on_first_use():
+    script = """
+import sys, centroid_affinity as ca, centroid_affinity.cli
+assert "centroid_affinity.benchmarks" not in sys.modules
+assert "benchmark" in dir(ca) and not hasattr(ca, "benchmarck")
+for found in ca.benchmark, ca.pages.benchmarks_summary, ca.pages.benchmarks_table:
+    assert found.__module__.startswith("centroid_affinity.benchmarks.")
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_importing_loads_nothing_heavy_beyond_torch():
