@@ -78,8 +78,9 @@ def _from_repository(name: str, subfolder: PurePosixPath, revision: str | None) 
 def load(folder: PathLike, *, subfolder: str | None = None, revision: str | None = None) -> Any:
     """The `Dictionary` or the `Features` in a folder, or in a Hugging Face repository, on the CPU.
 
-    SAELens's and sparsify's checkpoints open too. A string such as "owner/name" is a repository
+    SAELens's and sparsify's checkpoints open too. A `folder` such as "owner/name" is a repository
     if there is no folder `owner` here, or if a `revision` (branch, tag or commit) is given.
+    `subfolder` names the part of either that holds the dictionary, such as one layer's.
     """
     try:
         path, part = Path(folder).expanduser(), PurePosixPath(subfolder or "")

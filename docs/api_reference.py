@@ -10,7 +10,7 @@ from pathlib import Path
 
 import centroid_affinity as ca
 from centroid_affinity.cli import _parser
-from centroid_affinity.record import parameters_of, read_report, report_notebooks
+from centroid_affinity.parameters import parameters_of, read_report, report_notebooks
 
 ROOT = Path(__file__).parents[1]
 RELEASED, REFERENCE = ROOT / "tests/released.json", ROOT / "docs/api.md"
