@@ -205,6 +205,7 @@ class RunFolder:
         """Keep the finished cells, and let the next run in."""
         try:
             _copy_cells(self.staging, self.folder)
+            shutil.rmtree(self.staging / _CELLS, ignore_errors=True)
         finally:
             self._lock.release(force=True)
 

@@ -202,6 +202,8 @@ def test_caches_lie_outside_the_run(tmp_path):
         assert (report.out / CELL).read_text() == "1"
         report.finish({})
         assert set(held(tmp_path)) == {"metrics.json", CELL}
+    shutil.rmtree(tmp_path / "cells")
+    assert not (start("sweep", tmp_path)[0].out / CELL).exists()
 
 
 @pytest.mark.parametrize("moves", range(3))
