@@ -9,7 +9,7 @@ from scipy.optimize import nnls
 from sklearn.linear_model import Lasso
 
 import centroid_affinity as ca
-from centroid_affinity.cones import admm, problem
+from centroid_affinity.cones import admm, solver
 
 
 def unit(vectors):
@@ -146,7 +146,7 @@ def test_working_sets_finish_a_sparse_problem_on_correlated_atoms():
     lasso = Lasso(0.3 / 512, positive=True, fit_intercept=False, tol=1e-12, max_iter=100_000)
     expected = lasso.fit(atoms.T, targets.T).coef_
     d, v = (torch.from_numpy(values).float() for values in (atoms, targets))
-    alpha, left = problem._in_working_sets(d, v, 0.3, 1e-5)
+    alpha, left = solver.in_working_sets(d, v, 0.3, 1e-5)
     assert len(left) == 0 and np.abs(alpha.numpy() - expected).max() < 2e-4
 
 
@@ -158,7 +158,7 @@ def test_working_sets_solve_sparse_problems_and_pass_dense_ones_on(dtype, l1, is
     lasso = Lasso(l1 / 512, positive=True, fit_intercept=False, tol=1e-12, max_iter=100_000)
     expected = lasso.fit(atoms.T, targets.T).coef_
     d, v = (torch.from_numpy(values.astype(dtype)) for values in (atoms, targets))
-    assert len(problem._in_working_sets(d, v, l1, 1e-5)[1]) == (0 if is_sparse else 12)
+    assert len(solver.in_working_sets(d, v, l1, 1e-5)[1]) == (0 if is_sparse else 12)
     fit = ca.cone_fit(d, v, l1=l1)
     alpha = fit.coefficients.numpy()
     gap = objective(alpha, atoms, targets, l1) - objective(expected, atoms, targets, l1)
@@ -182,7 +182,7 @@ def test_iterates_are_those_of_textbook_admm(monkeypatch, n_atoms, step_type):
         alpha, dual = mixed.clip(min=0), mixed.clip(max=0)
 
     d, v = torch.tensor(atoms).float(), torch.tensor(targets).float()
-    run = admm._Admm(d, rho, torch.zeros(6, n_atoms))
+    run = admm.Admm(d, rho, torch.zeros(6, n_atoms))
     for _ in range(4):
         run.iterate(10, admm.gradient_at(d, v, l1, run.state.relu()))
     assert abs(run.state.relu().numpy() - alpha).max() < 1e-3
@@ -191,13 +191,13 @@ def test_iterates_are_those_of_textbook_admm(monkeypatch, n_atoms, step_type):
 def test_bfloat16_steps_take_about_as_many_iterations_on_crowded_atoms(monkeypatch):
     draw = np.random.default_rng(0)
     d, v = (torch.tensor(unit(draw.random((n, 256)))).float() for n in (2000, 20))
-    counts, plain = {torch.float32: 0, torch.bfloat16: 0}, admm._Admm.iterate
+    counts, plain = {torch.float32: 0, torch.bfloat16: 0}, admm.Admm.iterate
 
     def counted(run, times, gradient):
         counts[run.dtype] += times * len(gradient)
         plain(run, times, gradient)
 
-    monkeypatch.setattr(admm._Admm, "iterate", counted)
+    monkeypatch.setattr(admm.Admm, "iterate", counted)
     for step_type in counts:
         monkeypatch.setattr(admm, "step_type", lambda atoms, chosen=step_type: chosen)
         assert not len(admm.iterate(d, v, 0.01, 1e-5, 2000)[1])
@@ -222,3 +222,32 @@ def test_many_wide_targets_that_are_nearly_done_are_spared_the_exact_method():
     assert not admm.goes_on(500, near[:2], 1e-5, atoms)
     assert not admm.goes_on(500, near, 1e-5, atoms[:, :20])
     assert not admm.goes_on(2000, near, 1e-5, atoms)
+
+
+def crowded(n_atoms, width, power=0.4):
+    draw, spectrum = np.random.default_rng(0), np.arange(1.0, width + 1) ** -power
+    return [unit(draw.normal(size=(n, width)) * spectrum) for n in (n_atoms, 6)]
+
+
+@pytest.mark.parametrize("step_type", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["plain", "repeated", "nearly flat", "tiny l1"])
+def test_fifty_atoms_for_each_dimension(monkeypatch, kind, step_type):
+    monkeypatch.setattr(admm, "step_type", lambda atoms: step_type)
+    atoms, targets = crowded(1600, 32, power=1.5 if kind == "nearly flat" else 0.4)
+    atoms = np.tile(atoms[:40], (40, 1)) if kind == "repeated" else atoms
+    l1 = 1e-3 if kind == "tiny l1" else 0.01
+    fit = ca.cone_fit(atoms.astype("f4"), targets.astype("f4"), l1=l1)
+    alpha = fit.coefficients.double().numpy()
+    gradient = 2 * (alpha @ atoms - targets) @ atoms.T + l1
+    assert fit.converged and alpha.min() >= 0 and abs(np.minimum(alpha, gradient)).max() < 1.1e-5
+
+
+def test_atoms_that_are_all_zero_cover_nothing():
+    fit = ca.cone_fit(torch.zeros(40, 3), torch.eye(3))
+    assert fit.converged and fit.coverage == 0 and not fit.coefficients.any()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_penalty_that_no_atom_is_worth_gives_zeros(dtype):
+    fit = ca.cone_fit(*(part.astype(dtype) for part in crowded(40, 3)), l1=3)
+    assert fit.converged and not fit.coefficients.any()
