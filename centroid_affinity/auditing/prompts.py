@@ -71,7 +71,7 @@ def _blocks(model: nn.Module) -> dict[int, str]:
         )
     return blocks
 
-
+# %% ../../nbs/7_auditing/730_prompts.ipynb #65d86d1f
 def _through_final_norm(model: nn.Module, readout: Tensor) -> Tensor:
     outside = [module for name, module in model.named_modules() if not re.search(r"\.\d+\.", name)]
     norms = [module for module in outside if "Norm" in type(module).__name__]
@@ -80,8 +80,51 @@ def _through_final_norm(model: nn.Module, readout: Tensor) -> Tensor:
     v = centroids(norms[-1], origin, direction=readout)[0] if norms else readout
     return torch.nn.functional.normalize(v, dim=0)
 
-# %% ../../nbs/7_auditing/730_prompts.ipynb #739fcadd
-class Prompted:
+# %% ../../nbs/7_auditing/730_prompts.ipynb #04df68c6
+def _text_of(tokenizer: Any, token: int) -> str:
+    return str(tokenizer.decode([token]) if hasattr(tokenizer, "decode") else token)
+
+
+def _token_id(argument: str, token: Any, tokenizer: Any, vocabulary: int) -> int | None:
+    if token is None:
+        return None
+    if isinstance(token, str):
+        ids = token_ids(tokenizer, token, add_special_tokens=False).tolist()
+        if len(ids) != 1:
+            pieces = f": {some(_text_of(tokenizer, piece) for piece in ids)}" if ids else ""
+            raise InputError(
+                f"{argument} must be one token, and {token!r} is {len(ids)}{pieces}. Give one "
+                "piece, or a token's id. A new word usually starts with a space."
+            )
+        token = ids[0]
+    if check_count(argument, token, 0) >= vocabulary:
+        raise InputError(f"{argument} is {token}, but ids end at {vocabulary - 1}.")
+    return int(token)
+
+# %% ../../nbs/7_auditing/730_prompts.ipynb #d8b2f02a
+def _copies(ids: Tensor, n: int) -> dict[str, Any]:
+    """The model's arguments for a batch that holds the prompt `n` times."""
+    ids = ids.expand(n, -1)
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
+
+
+def _read_prompt(
+    model: nn.Module, name: str, blocks: dict[int, str], ids: Tensor
+) -> tuple[dict[int, Tensor], Tensor]:
+    """Each block's input, and the logits, at the last token."""
+    taps = {layer: Tap(find_site(model, block)) for layer, block in blocks.items()}
+    with borrowed(model):
+        output = observe(model, _copies(ids, 1), list(taps.values()), stop_early=False)
+    if not all(tap.sole_input for tap in taps.values()):
+        raise InputError(
+            f"The MLP blocks of {name} take more than one input, and cannot run alone. "
+            "Give the model and a block's name to neuron_attribution."
+        )
+    inputs = {layer: tap.inputs.flatten(0, -2)[-1] for layer, tap in taps.items()}
+    return inputs, output.logits[0, -1].double()
+
+# %% ../../nbs/7_auditing/730_prompts.ipynb #e54d2c46
+class PromptRun:
     """A language model that has read a prompt. Without a target, we follow its own prediction."""
 
     def __init__(
@@ -103,43 +146,16 @@ class Prompted:
                 f"prompt has {len(self.ids)} tokens, and the model takes 1 to {limit}."
             )
         self.unembedding = self.model.get_output_embeddings().weight.detach()
-        self.rival = None if rival is None else self._token("rival", rival)
-        asked = None if target is None else self._token("target", target)
+        self.rival = _token_id("rival", rival, self.tokenizer, len(self.unembedding))
+        asked = _token_id("target", target, self.tokenizer, len(self.unembedding))
         if asked is not None and asked == self.rival:
             raise InputError(f"target and rival are both {target!r}. Choose two different tokens.")
-        taps = {layer: Tap(find_site(self.model, name)) for layer, name in self.blocks.items()}
-        with borrowed(self.model):
-            output = observe(self.model, self._copies(1), list(taps.values()), stop_early=False)
-        if not all(tap.sole_input for tap in taps.values()):
-            raise InputError(
-                f"The MLP blocks of {self.name} take more than one input, and cannot run alone. "
-                "Give the model and a block's name to neuron_attribution."
-            )
-        self.inputs = {layer: tap.inputs.flatten(0, -2)[-1] for layer, tap in taps.items()}
-        self.logits: Tensor = output.logits[0, -1].double()
+        self.inputs, self.logits = _read_prompt(self.model, self.name, self.blocks, self.ids)
         self.target = int(self.logits.argmax()) if asked is None else asked
-
-    def _copies(self, n: int) -> dict[str, Any]:
-        ids = self.ids.expand(n, -1)
-        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
-
-    def _token(self, argument: str, token: Any) -> int:
-        if isinstance(token, str):
-            ids = token_ids(self.tokenizer, token, add_special_tokens=False).tolist()
-            if len(ids) != 1:
-                pieces = f": {some(map(self.text_of, ids))}" if ids else ""
-                raise InputError(
-                    f"{argument} must be one token, and {token!r} is {len(ids)}{pieces}. Give one "
-                    "piece, or a token's id. A new word usually starts with a space."
-                )
-            token = ids[0]
-        if check_count(argument, token, 0) >= len(self.unembedding):
-            raise InputError(f"{argument} is {token}, but ids end at {len(self.unembedding) - 1}.")
-        return int(token)
 
     def text_of(self, token: int) -> str:
         """A token as the tokenizer writes it."""
-        return str(self.tokenizer.decode([token]) if hasattr(self.tokenizer, "decode") else token)
+        return _text_of(self.tokenizer, token)
 
     def contrast(self, per_token: Tensor) -> Tensor:
         """The target's entry of `[vocabulary, ...]`, less the rival's or the mean."""
@@ -154,37 +170,41 @@ class Prompted:
             )
         return int(layer)
 
-    def scores(self, layer: int, directed: bool, radius: float, n: int, seed: int) -> Tensor:
-        """Each of a layer's neurons' attribution, in a ball around the last token."""
-        block = self.model.get_submodule(self.blocks[layer])
-        v = _through_final_norm(self.model, self.contrast(self.unembedding)) if directed else None
-        around = ball(self.inputs[layer], radius, n, seed=seed)
-        return neuron_attribution(block, around[:, None], direction=v).cpu()
+# %% ../../nbs/7_auditing/730_prompts.ipynb #a165573e
+def layer_scores(
+    run: PromptRun, layer: int, *, directed: bool, radius: float, n: int, seed: int
+) -> Tensor:
+    """Each of a layer's neurons' attribution, in a ball around the last token."""
+    block = run.model.get_submodule(run.blocks[layer])
+    v = _through_final_norm(run.model, run.contrast(run.unembedding)) if directed else None
+    around = ball(run.inputs[layer], radius, n, seed=seed)
+    return neuron_attribution(block, around[:, None], direction=v).cpu()
 
-    def ablate(self, layer: int, neurons: Sequence[int]) -> Tensor:
-        """The change in the logit when each neuron in turn is set to zero at the last token."""
-        from tqdm import tqdm
+# %% ../../nbs/7_auditing/730_prompts.ipynb #c99493de
+def ablate(run: PromptRun, layer: int, neurons: Sequence[int]) -> Tensor:
+    """The change in the logit when each neuron in turn is set to zero at the last token."""
+    from tqdm import tqdm
 
-        block = self.model.get_submodule(self.blocks[layer])
-        groups = torch.tensor(neurons).split(max(1, 512 // len(self.ids)))
-        down, changes = list(filter(is_linear, block.modules()))[-1], []
+    block = run.model.get_submodule(run.blocks[layer])
+    groups = torch.tensor(neurons).split(max(1, 512 // len(run.ids)))
+    down, changes = list(filter(is_linear, block.modules()))[-1], []
 
-        def silence(module: nn.Module, args: tuple[Tensor]) -> Tensor:
-            hidden = args[0].clone()
-            last = hidden.view(len(group) + 1, -1, hidden.shape[-1])[1:, -1]
-            last[torch.arange(len(group)), group] = 0
-            return hidden
+    def silence(module: nn.Module, args: tuple[Tensor]) -> Tensor:
+        hidden = args[0].clone()
+        last = hidden.view(len(group) + 1, -1, hidden.shape[-1])[1:, -1]
+        last[torch.arange(len(group)), group] = 0
+        return hidden
 
-        with borrowed(self.model), down.register_forward_pre_hook(silence):
-            for group in tqdm(groups, desc="Ablating", leave=False, delay=2):
-                # The first copy is left whole, so that the rounding of a batch cancels.
-                logits = call_model(self.model, self._copies(len(group) + 1)).logits[:, -1]
-                values = self.contrast(logits.double().T)
-                changes.append(values[1:] - values[0])
-        return torch.cat(changes).cpu()
+    with borrowed(run.model), down.register_forward_pre_hook(silence):
+        for group in tqdm(groups, desc="Ablating", leave=False, delay=2):
+            # The first copy is left whole, so that the rounding of a batch cancels.
+            logits = call_model(run.model, _copies(run.ids, len(group) + 1)).logits[:, -1]
+            values = run.contrast(logits.double().T)
+            changes.append(values[1:] - values[0])
+    return torch.cat(changes).cpu()
 
 # %% ../../nbs/7_auditing/730_prompts.ipynb #ccb9e619
-def ranked(run: Prompted, scores: dict[int, Tensor], confirm: int) -> pd.DataFrame:
+def ranked(run: PromptRun, scores: dict[int, Tensor], confirm: int) -> pd.DataFrame:
     """Layers' scores as one table, best first, with the first `confirm` neurons ablated."""
     import pandas as pd
 
@@ -199,7 +219,7 @@ def ranked(run: Prompted, scores: dict[int, Tensor], confirm: int) -> pd.DataFra
     table["percentile"] = 100 * within.rank(method="max", pct=True)
     table["logit_change"] = float("nan")
     for layer, top in table.head(confirm).groupby("layer"):
-        table.loc[top.index, "logit_change"] = run.ablate(layer, top.neuron.tolist()).numpy()
+        table.loc[top.index, "logit_change"] = ablate(run, layer, top.neuron.tolist()).numpy()
     rival = None if run.rival is None else run.text_of(run.rival)
     logit = float(run.contrast(run.logits))
     table.attrs = {"target": run.text_of(run.target), "rival": rival, "logit": logit}
@@ -227,7 +247,11 @@ def prompt_attribution(
     device: Device = None,
     seed: int = 0,
 ) -> pd.DataFrame:
-    """The MLP neurons of one `layer` of a causal language model, or of all, ranked for a prompt.
+    """Rank a causal language model's MLP neurons for a `prompt`, in one `layer` or in all.
+
+    `model` is a Hugging Face name, a folder or a module, and runs on `device`. `tokenizer` stands
+    in for its own. Each block is scored on `n` points within `radius` of its input at the last
+    token, which `seed` draws.
 
     Without a `target` token this is the paper's score. With one, it is the score for that token's
     logit, against a `rival` or the average token. `rank` and `percentile` are within a layer. The
@@ -237,10 +261,10 @@ def prompt_attribution(
     from tqdm import tqdm
 
     check_sampling(radius, n, confirm, seed)
-    run = Prompted(model, prompt, target, rival, tokenizer, device)
+    run = PromptRun(model, prompt, target, rival, tokenizer, device)
     layers = list(run.blocks) if layer is None else [run.check_layer(layer)]
     scores = {
-        layer: run.scores(layer, target is not None, radius, n, seed)
+        layer: layer_scores(run, layer, directed=target is not None, radius=radius, n=n, seed=seed)
         for layer in tqdm(layers, desc="Layers", leave=False, delay=2)
     }
     return ranked(run, scores, confirm)

@@ -38,7 +38,7 @@ def pick_device(device: Device = None) -> torch.device:
         raise InputError(f"This machine has no device {device!r}. Use device='cpu'.")
     return torch.device("cuda", torch.cuda.current_device()) if chosen.index is None else chosen
 
-
+# %% ../../nbs/0_core/002_devices.ipynb #ff99a782
 def check_memory(needed: float, device: torch.device, work: str, remedy: str) -> None:
     """Refuse work that needs more bytes than the device has."""
     import psutil
@@ -53,7 +53,7 @@ def check_memory(needed: float, device: torch.device, work: str, remedy: str) ->
             + remedy
         )
 
-
+# %% ../../nbs/0_core/002_devices.ipynb #4218531b
 def _has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)

@@ -73,7 +73,7 @@ def check_choice(argument: str, value: object, options: Collection[str]) -> None
     if not isinstance(value, str) or value not in options:
         raise InputError(f"Unknown {argument} {value!r}. {suggest(value, options)}")
 
-# %% ../../nbs/0_core/001_errors.ipynb #eea38b97
+# %% ../../nbs/0_core/001_errors.ipynb #1449f5d0
 def check_count(argument: str, value: object, minimum: int = 1) -> int:
     """`value` as a whole number of at least `minimum`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
@@ -90,7 +90,7 @@ def check_number(argument: str, value: object, *, zero: bool = False) -> float:
     wanted = "zero or a positive number" if zero else "a positive number"
     raise InputError(f"{argument} must be {wanted}, not {value!r}.")
 
-
+# %% ../../nbs/0_core/001_errors.ipynb #94aabaec
 def check_finite(argument: str, values: Tensor) -> None:
     """Refuse NaN and infinity."""
     # The extremes reveal both, at a fraction of the cost of testing each entry.
@@ -110,7 +110,7 @@ def as_tensor(argument: str, values: Any) -> Tensor:
             f"{argument} must be a tensor or an array of numbers, not this {type(values).__name__}."
         ) from error
 
-
+# %% ../../nbs/0_core/001_errors.ipynb #6f80378f
 def as_matrix(argument: str, values: Any) -> Tensor:
     """`values` as a finite `[n, d]` tensor: float64 stays, anything else becomes float32."""
     matrix = as_tensor(argument, values)

@@ -37,7 +37,7 @@ class ProcessGroup:
         return slice(n * self.rank // self.size, n * (self.rank + 1) // self.size)
 
     def add_up(self, *tensors: Tensor) -> None:
-        """Replace each tensor by its sum over the team."""
+        """Replace each tensor by its sum over the group."""
         if self.size > 1:
             for work in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
                 work.wait()
@@ -85,7 +85,7 @@ def _leave() -> None:
 
 
 def current_process_group() -> ProcessGroup:
-    """The process group, or a team of one if there is none."""
+    """The process group, or a group of one if there is none."""
     if dist.is_available() and dist.is_torchelastic_launched() and not dist.is_initialized():
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
         atexit.register(_leave)
@@ -95,7 +95,7 @@ def current_process_group() -> ProcessGroup:
 
 # %% ../../nbs/0_core/009_processes.ipynb #0243d66b
 @contextmanager
-def sole_writer(folder: Path, team: ProcessGroup) -> Iterator[None]:
+def sole_writer(folder: Path, group: ProcessGroup) -> Iterator[None]:
     """Keep every other run out of the folder for the length of the block."""
     from filelock import FileLock, Timeout
 
@@ -108,5 +108,5 @@ def sole_writer(folder: Path, team: ProcessGroup) -> Iterator[None]:
             ) from None
 
     with ExitStack() as held:
-        team.first(lock)
+        group.first(lock)
         yield

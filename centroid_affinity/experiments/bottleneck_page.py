@@ -16,12 +16,12 @@ from ..concepts.word_bottlenecks import WORD_KINDS
 from ..core.devices import generator
 from ..core.errors import InputError, check_choice, check_count
 from ..core.html import Html, claims, figure, heading, render, table
-from ..core.results import listed
+from ..core.results import Claim, judge, listed
 from ..core.style import COLOURS, axes, literal
 from ..data.images import embedded
 from centroid_affinity.experiments.bottleneck_experiment import (
     BottlenecksResult,
-    BottleneckTrial,
+    HeldOutScores,
     paired,
 )
 
@@ -45,11 +45,11 @@ VARIANT_NAMES = {
     "clip_qda": "CLIP-QDA",
     "discover_then_name": "Discover-then-name",
 }
-_MEASURES: dict[str, Callable[[BottleneckTrial], Any]] = {
-    "Accuracy": lambda trial: trial.right,
-    "Concept error": lambda trial: trial.errors,
+_MEASURES: dict[str, Callable[[HeldOutScores], Any]] = {
+    "Accuracy": lambda scores: scores.right,
+    "Concept error": lambda scores: scores.errors,
     "With a fifth of the concepts corrected by uncertainty, accuracy": (
-        lambda trial: trial.after(0.2, "uncertainty")
+        lambda scores: scores.after(0.2, "uncertainty")
     ),
 }
 _ACCURACY, _ERROR, _CORRECTED = _MEASURES
@@ -64,26 +64,27 @@ _CLAIMS = [
     ("A stochastic model gains more from corrections (A.6).", "stochastic", "joint", _CORRECTED),
 ]
 
-
-def bottleneck_claims(study: BottlenecksResult) -> Iterator[tuple[str, str, bool | None]]:
+# %% ../../nbs/8_experiments/841_bottleneck_page.ipynb #037b6798
+def bottleneck_claims(study: BottlenecksResult) -> Iterator[Claim]:
     """Each claim whose two variants were trained, with its figures and its verdict."""
     for claim, favoured, other, measure in _CLAIMS:
-        if {favoured, other} <= study._trials.keys():
-            values = [_MEASURES[measure](study._trials[name]) for name in (favoured, other)]
+        if {favoured, other} <= study.variants.keys():
+            values = [_MEASURES[measure](study.variants[name]) for name in (favoured, other)]
             (gap, margin), style = paired(*values), ".4f" if measure == _ERROR else ".1%"
             first, second = (format(value.double().nanmean(), style) for value in values)
             margin = max(margin, 0.02 * float(values[1].nanmean()) if measure == _ERROR else 0.01)
             room = f"{margin:.4f}" if measure == _ERROR else f"{100 * margin:.1f} points"
             figures = f"{measure} is {first} against {second}; the margin is {room}."
-            yield claim, figures, (gap > 0) != (measure == _ERROR) if abs(gap) > margin else None
+            lead = -gap if measure == _ERROR else gap
+            yield judge(claim, figures, holds=lead > margin, fails=lead < -margin)
 
 # %% ../../nbs/8_experiments/841_bottleneck_page.ipynb #3de85432
 def _best(study: BottlenecksResult) -> tuple[str, str]:
     # The residual goes around the bottleneck, so it is not in this race.
-    trials = {VARIANT_NAMES[k]: t for k, t in study._trials.items() if k != "posthoc_residual"}
-    name = max(trials, key=lambda name: trials[name].accuracy)
-    best = trials.pop(name)
-    gaps = {other: paired(best.right, trial.right) for other, trial in trials.items()}
+    variants = {VARIANT_NAMES[k]: t for k, t in study.variants.items() if k != "posthoc_residual"}
+    name = max(variants, key=lambda name: variants[name].accuracy)
+    best = variants.pop(name)
+    gaps = {other: paired(best.right, scores.right) for other, scores in variants.items()}
     level = [other for other, (gap, margin) in gaps.items() if gap <= margin]
     return (
         f"{name} is the most accurate bottleneck, at {best.accuracy:.1%}.",
@@ -93,16 +94,16 @@ def _best(study: BottlenecksResult) -> tuple[str, str]:
 
 
 def _corrections(study: BottlenecksResult) -> Iterator[tuple[str, str]]:
-    if (trial := study._trials.get("independent")) is None:
+    if (scores := study.variants.get("independent")) is None:
         return
-    gap, margin = paired(trial.after(1, "random"), trial.right)
+    gap, margin = paired(scores.after(1, "random"), scores.right)
     effect = "raises" if gap > margin else "lowers" if -gap > margin else "does not clearly change"
     by_doubt, at_random = (
-        trial.after(0.2, order).double().mean() for order in ("uncertainty", "random")
+        scores.after(0.2, order).double().mean() for order in ("uncertainty", "random")
     )
     yield (
         f"Correcting the concepts {effect} the independent model's accuracy.",
-        f"It goes from {trial.accuracy:.1%} to {trial.accuracy + gap:.1%} with all of them. "
+        f"It goes from {scores.accuracy:.1%} to {scores.accuracy + gap:.1%} with all of them. "
         f"About a fifth give {by_doubt:.1%} if the most uncertain go first, and {at_random:.1%} "
         "at random.",
     )
@@ -114,7 +115,10 @@ def bottleneck_findings(study: BottlenecksResult) -> list[tuple[str, str]]:
 
 # %% ../../nbs/8_experiments/841_bottleneck_page.ipynb #11e6c837
 def explanation(result: Explanation, row: int = 0, *, top: int = 8, ax: Axes | None = None) -> Axes:
-    """The concepts that count most for and against one row's class, from `cbm.explain`."""
+    """Draw on `ax` the `top` concepts that count most for and against the class of one `row`.
+
+    `result` comes from `cbm.explain`.
+    """
     if check_count("row", row, 0) >= len(result.labels):
         raise InputError(f"row is {row}, but the explanation has {len(result.labels)} rows.")
     lines = result.to_frame(top).query("row == @row")
@@ -130,7 +134,10 @@ def explanation(result: Explanation, row: int = 0, *, top: int = 8, ax: Axes | N
 def bottlenecks(
     result: BottlenecksResult, order: str = "random", *, ax: Axes | None = None
 ) -> Axes:
-    """Each variant's accuracy as its concepts are corrected, at "random" or by "uncertainty"."""
+    """Draw on `ax` each variant's accuracy in `result` as its concepts are corrected.
+
+    `order` is "random", or "uncertainty" for the most uncertain first.
+    """
     from matplotlib.ticker import PercentFormatter
 
     check_choice("order", order, ORDERS)
@@ -147,7 +154,7 @@ def bottlenecks(
     ax.legend(fontsize=8, frameon=False)
     return ax
 
-# %% ../../nbs/8_experiments/841_bottleneck_page.ipynb #9eb0d79d
+# %% ../../nbs/8_experiments/841_bottleneck_page.ipynb #817cbc20
 _COLUMNS = {
     "variant": ("Variant", ""),
     "accuracy": ("Accuracy", ".1%"),
@@ -158,6 +165,62 @@ _COLUMNS = {
     "active": ("Active per image", ".1f"),
 }
 _NOTE = "<p><small>{{ text }}</small></p>"
+
+# %% ../../nbs/8_experiments/841_bottleneck_page.ipynb #94c2f4f7
+def bottlenecks_summary(result: BottlenecksResult) -> Html:
+    """What `result` compared, and the findings."""
+    setting = result.setting
+    part = " in ".join(filter(None, [setting["component"], setting["model"]]))
+    images = "{training_images:,} for training and {held_out_images:,} held out".format(**setting)
+    facts = {
+        "Features": f"the {setting['space']} of {part}",
+        "Images": f"{images}, in {setting['classes']:,} classes",
+    }
+    for key in ("concepts", "words"):
+        if key in setting:
+            facts[key.capitalize()] = f"{setting[key]:,}, from {setting[f'{key}_from']}"
+    title = "Concept bottlenecks on {data}".format(**setting)
+    return heading(title, facts, bottleneck_findings(result), result.notes)
+
+
+def bottlenecks_table(result: BottlenecksResult) -> Html:
+    """Each variant's scores in `result`, and a linear probe's accuracy."""
+    frame = result.to_frame().replace({"variant": VARIANT_NAMES})
+    frame.loc[len(frame), ["variant", "accuracy"]] = "Linear probe", result.probe_accuracy
+    shown = {key: name for key, (name, _) in _COLUMNS.items() if key in frame}
+    scores = table(frame[[*shown]].rename(columns=shown), dict(_COLUMNS.values()))
+    if "label_free" not in result.variants:
+        return scores
+    text = "The word-based variants have no true concepts to be scored or corrected by."
+    if result.variants["label_free"].scores:
+        text += " The label-free model is held to the model-labelled ones instead."
+    return Html(scores.markup + render(_NOTE, text=text).markup)
+
+# %% ../../nbs/8_experiments/841_bottleneck_page.ipynb #35c706f3
+def bottlenecks_claims(result: BottlenecksResult) -> Html:
+    """The cones paper's claims about the variants, beside what `result` measured."""
+    if lines := list(bottleneck_claims(result)):
+        return claims(lines)
+    return render(_NOTE, text="These claims need true concepts, and this run had only words.")
+
+
+def bottlenecks_curves(result: BottlenecksResult) -> Html:
+    """The intervention curves of `result`, in both orders."""
+    import matplotlib.pyplot as plt
+
+    if result.curves().empty:
+        return render(_NOTE, text="There are no true concepts to correct these models with.")
+    fig, panels = plt.subplots(1, 2, figsize=(8.6, 3.7), sharey=True, layout="constrained")
+    for ax, order in zip(panels, ORDERS, strict=True):
+        bottlenecks(result, order, ax=ax).label_outer()
+        ax.get_legend().remove()
+    lines, names = panels[0].get_legend_handles_labels()
+    fig.legend(lines, names, loc="outside lower center", ncols=4, frameon=False)
+    return figure(
+        fig, "Accuracy as each image's predicted concepts are replaced by the given ones."
+    )
+
+# %% ../../nbs/8_experiments/841_bottleneck_page.ipynb #9eb0d79d
 _EXAMPLES = """
 <div class="scroll"><table><thead><tr><th class="text">Held-out image</th>
 {% for name in variants %}<th class="text">{{ name }}</th>{% endfor %}</tr></thead><tbody>
@@ -184,70 +247,16 @@ def _example_rows(labels: torch.Tensor, seed: int) -> list[int]:
     rows: list[int] = chosen[labels[chosen].argsort(stable=True)].tolist()
     return rows
 
-# %% ../../nbs/8_experiments/841_bottleneck_page.ipynb #2ebe5267
-def bottlenecks_summary(result: BottlenecksResult) -> Html:
-    """What was compared, and the findings."""
-    setting = result.setting
-    part = " in ".join(filter(None, [setting["component"], setting["model"]]))
-    images = "{training_images:,} for training and {held_out_images:,} held out".format(**setting)
-    facts = {
-        "Features": f"the {setting['space']} of {part}",
-        "Images": f"{images}, in {setting['classes']:,} classes",
-    }
-    for key in ("concepts", "words"):
-        if key in setting:
-            facts[key.capitalize()] = f"{setting[key]:,}, from {setting[f'{key}_from']}"
-    title = "Concept bottlenecks on {data}".format(**setting)
-    return heading(title, facts, bottleneck_findings(result), result.notes)
-
-
-def bottlenecks_table(result: BottlenecksResult) -> Html:
-    """Each variant's scores, and a linear probe's accuracy."""
-    frame = result.to_frame().replace({"variant": VARIANT_NAMES})
-    frame.loc[len(frame), ["variant", "accuracy"]] = "Linear probe", result.probe_accuracy
-    shown = {key: name for key, (name, _) in _COLUMNS.items() if key in frame}
-    scores = table(frame[[*shown]].rename(columns=shown), dict(_COLUMNS.values()))
-    if "label_free" not in result._trials:
-        return scores
-    text = "The word-based variants have no true concepts to be scored or corrected by."
-    if result._trials["label_free"].scores:
-        text += " The label-free model is held to the model-labelled ones instead."
-    return Html(scores.markup + render(_NOTE, text=text).markup)
-
-
-def bottlenecks_claims(result: BottlenecksResult) -> Html:
-    """The cones paper's claims about the variants, beside what was measured."""
-    if lines := list(bottleneck_claims(result)):
-        return claims(lines)
-    return render(_NOTE, text="These claims need true concepts, and this run had only words.")
-
-
-def bottlenecks_curves(result: BottlenecksResult) -> Html:
-    """The intervention curves, in both orders."""
-    import matplotlib.pyplot as plt
-
-    if result.curves().empty:
-        return render(_NOTE, text="There are no true concepts to correct these models with.")
-    fig, panels = plt.subplots(1, 2, figsize=(8.6, 3.7), sharey=True, layout="constrained")
-    for ax, order in zip(panels, ORDERS, strict=True):
-        bottlenecks(result, order, ax=ax).label_outer()
-        ax.get_legend().remove()
-    lines, names = panels[0].get_legend_handles_labels()
-    fig.legend(lines, names, loc="outside lower center", ncols=4, frameon=False)
-    return figure(
-        fig, "Accuracy as each image's predicted concepts are replaced by the given ones."
-    )
-
-
+# %% ../../nbs/8_experiments/841_bottleneck_page.ipynb #abffaa2b
 def bottlenecks_examples(result: BottlenecksResult, *, seed: int = 0) -> Html:
-    """Ten random held-out images, with the concepts that speak most for each predicted class."""
-    rows = result._held_out
-    shown = [name for name in ("joint", "independent", *WORD_KINDS) if name in result._trials]
-    labels, trials = rows.labels, [result._trials[name] for name in shown]
+    """Ten held-out images of `result`, drawn by `seed`, with the reasons for each one's class."""
+    rows = result.held_out
+    shown = [name for name in ("joint", "independent", *WORD_KINDS) if name in result.variants]
+    labels, variants = rows.labels, [result.variants[name] for name in shown]
 
     def line(row: int) -> tuple[str | None, str, list[Any]]:
-        image = embedded(result._data.load(int(rows.sample[row])))
-        return image, rows.classes[labels[row]], [(t.right[row], t.reasons[row]) for t in trials]
+        image = embedded(result.data.load(int(rows.sample[row])))
+        return image, rows.classes[labels[row]], [(t.right[row], t.reasons[row]) for t in variants]
 
     lines = [*map(line, _example_rows(labels, seed))]
     names = [VARIANT_NAMES[name] for name in shown]

@@ -6,18 +6,25 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from ..auditing.prompts import Prompted, check_sampling, ranked
+from centroid_affinity.auditing.prompts import (
+    PromptRun,
+    ablate,
+    check_sampling,
+    layer_scores,
+    ranked,
+)
 from ..core.devices import Device, generator
 from ..core.errors import InputError, check_count
 from ..core.files import PathLike
 from ..core.html import Html, claims, figure, heading, number, table
-from ..core.results import Result
+from ..core.results import Result, judge
 from ..core.style import COLOURS, axes
 from ..geometry.centroid_plots import attribution
 
@@ -25,7 +32,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 # %% auto #0
-__all__ = ['CircuitResult', 'circuit', 'circuit_summary', 'circuit_claims', 'circuit_scores', 'circuit_neurons', 'circuit_layers']
+__all__ = ['CircuitResult', 'circuit', 'circuit_summary', 'circuit_claims', 'circuit_scores', 'circuit_layers', 'circuit_neurons']
 
 # %% ../../nbs/8_experiments/830_circuit_experiment.ipynb #6e3d9182
 _PROMPT = "I climbed up the pear tree and picked a pear. I climbed up the apple tree and picked"
@@ -73,7 +80,7 @@ class CircuitResult(Result):
         }
 
 # %% ../../nbs/8_experiments/830_circuit_experiment.ipynb #4c6fc083
-def _predictions(run: Prompted) -> pd.DataFrame:
+def _predictions(run: PromptRun) -> pd.DataFrame:
     import pandas as pd
 
     shares, tokens = run.logits.softmax(0).topk(min(5, len(run.logits)))
@@ -90,16 +97,31 @@ def _compared(plain: pd.DataFrame, directed: pd.DataFrame) -> pd.DataFrame:
     return columns(directed, "directed").merge(columns(plain, "plain"), on="neuron")
 
 
-def _with_ablations(run: Prompted, neurons: pd.DataFrame, setting: dict[str, Any]) -> pd.DataFrame:
+def _with_ablations(run: PromptRun, neurons: pd.DataFrame, setting: dict[str, Any]) -> pd.DataFrame:
     top = setting["confirm"]
     drawn = torch.randperm(len(neurons), generator=generator(setting["seed"]))[: 5 * top]
     neurons = neurons.assign(control=neurons.neuron.isin(drawn.tolist()), logit_change=float("nan"))
     chosen = neurons.control | (neurons.neuron == setting["neuron"])
     for name in ("plain", "directed"):
         chosen[neurons.nsmallest(top, f"{name}_rank").index] = True
-    changes = run.ablate(setting["layer"], neurons.neuron[chosen].tolist())
+    changes = ablate(run, setting["layer"], neurons.neuron[chosen].tolist())
     neurons.loc[chosen, "logit_change"] = changes.numpy()
     return neurons
+
+# %% ../../nbs/8_experiments/830_circuit_experiment.ipynb #273cbb52
+def _best_of_each_layer(run: PromptRun, directed: pd.DataFrame) -> pd.DataFrame:
+    from tqdm import tqdm
+
+    layers = directed.drop_duplicates("layer").sort_values("layer").reset_index(drop=True)
+    pairs = tqdm(layers[["layer", "neuron"]].to_numpy(), desc="Ablating", leave=False, delay=2)
+    layers["logit_change"] = [float(ablate(run, layer, [best])) for layer, best in pairs]
+    return layers[["layer", "neuron", "attribution", "logit_change"]]
+
+
+def _check_neuron(run: PromptRun, layer: int, neuron: int | None) -> None:
+    width = len(layer_scores(run, run.check_layer(layer), directed=True, radius=0, n=1, seed=0))
+    if neuron is not None and check_count("neuron", neuron, 0) >= width:
+        raise InputError(f"neuron is {neuron}, but layer {layer} has 0 to {width - 1}.")
 
 # %% ../../nbs/8_experiments/830_circuit_experiment.ipynb #5ecda92c
 def circuit(
@@ -117,10 +139,12 @@ def circuit(
     device: Device = None,
     seed: int = 0,
 ) -> CircuitResult:
-    """Rank a layer's neurons for a prompt, and ablate the top ones and some random ones.
+    """Rank a layer's neurons for a prompt, and ablate the top `confirm` and some random ones.
 
-    With no `prompt`, it is the paper's, with " an" against " a". On GPT-2 Large, `layer` and
-    `neuron` are then the paper's too. Otherwise they are where the directed score leads.
+    `model`, `target`, `rival`, `radius`, `n`, `tokenizer`, `device` and `seed` are as in
+    `prompt_attribution`. With no `prompt`, it is the paper's, with " an" against " a". On GPT-2
+    Large, `layer` and the `neuron` to follow are then the paper's too. Otherwise they are where the
+    directed score leads.
     """
     from tqdm import tqdm
 
@@ -130,34 +154,28 @@ def circuit(
     prompt = _PROMPT if prompt is None else prompt
     if prompt == _PROMPT and target is None and rival is None:
         target, rival = " an", " a"
-    run = Prompted(model, prompt, target, rival, tokenizer, device)
+    run = PromptRun(model, prompt, target, rival, tokenizer, device)
     is_papers = (run.name, prompt, run.text_of(run.target)) == (_MODEL, _PROMPT, " an")
     if is_papers and layer in (None, _LAYER):
         layer, neuron = _LAYER, _NEURON if neuron is None else neuron
     if layer is not None:
-        width = len(run.scores(run.check_layer(layer), True, 0, 1, seed))
-        if neuron is not None and check_count("neuron", neuron, 0) >= width:
-            raise InputError(f"neuron is {neuron}, but layer {layer} has 0 to {width - 1}.")
+        _check_neuron(run, layer, neuron)
 
+    score = partial(layer_scores, run, radius=radius, n=n, seed=seed)
     every = tqdm(run.blocks, desc="Layers", leave=False, delay=2)
-    directed = ranked(run, {k: run.scores(k, True, radius, n, seed) for k in every}, 0)
-    layers = directed.drop_duplicates("layer").sort_values("layer").reset_index(drop=True)
-    pairs = tqdm(layers[["layer", "neuron"]].to_numpy(), desc="Ablating", leave=False, delay=2)
-    layers["logit_change"] = [float(run.ablate(k, [best])) for k, best in pairs]
+    directed = ranked(run, {k: score(k, directed=True) for k in every}, 0)
+    layers = _best_of_each_layer(run, directed)
     layer = int(layers.layer[layers.logit_change.idxmin()]) if layer is None else layer
 
-    plain = ranked(run, {layer: run.scores(layer, False, radius, n, seed)}, 0)
+    plain = ranked(run, {layer: score(layer, directed=False)}, 0)
     neurons = _compared(plain, directed[directed.layer == layer])
     neuron = int(neurons.neuron[0]) if neuron is None else neuron
     setting = {"model": run.name, "prompt": prompt, **directed.attrs, "layer": layer}
     setting |= {"neuron": neuron, "confirm": confirm, "radius": radius, "n": n, "seed": seed}
     setting["as_in_the_paper"] = is_papers and (layer, neuron) == (_LAYER, _NEURON)
-    columns = ["layer", "neuron", "attribution", "logit_change"]
-    return CircuitResult(
-        setting, _predictions(run), _with_ablations(run, neurons, setting), layers[columns]
-    )
+    return CircuitResult(setting, _predictions(run), _with_ablations(run, neurons, setting), layers)
 
-# %% ../../nbs/8_experiments/830_circuit_experiment.ipynb #5b60cd94
+# %% ../../nbs/8_experiments/830_circuit_experiment.ipynb #67f32f2b
 _TITLES = {"plain": "The paper's score", "directed": "The directed score"}
 
 
@@ -178,7 +196,7 @@ def _ablation(result: CircuitResult) -> str:
         f"{number(before + change, '.2f')}."
     )
 
-
+# %% ../../nbs/8_experiments/830_circuit_experiment.ipynb #5b60cd94
 def _findings(result: CircuitResult) -> list[tuple[str, str]]:
     setting, line, effects = result.setting, result.followed, result.effects()
     ranks = f"{line.plain_rank:,.0f} by the paper's score, and {line.directed_rank:,.0f}"
@@ -208,9 +226,9 @@ def _findings(result: CircuitResult) -> list[tuple[str, str]]:
         ),
     ]
 
-# %% ../../nbs/8_experiments/830_circuit_experiment.ipynb #e01684d7
+# %% ../../nbs/8_experiments/830_circuit_experiment.ipynb #b358cd6d
 def circuit_summary(result: CircuitResult) -> Html:
-    """The prompt, the model's answer, and the findings."""
+    """The prompt, the model's answer, and the findings of `result`."""
     setting = result.setting
     guesses = [f"{_quoted(token)} {share:.0%}" for token, share in result.predictions.to_numpy()]
     facts = {
@@ -221,44 +239,44 @@ def circuit_summary(result: CircuitResult) -> Html:
     }
     return heading(f"Neurons of {setting['model']} behind one token", facts, _findings(result))
 
-
+# %% ../../nbs/8_experiments/830_circuit_experiment.ipynb #9720138a
 def circuit_claims(result: CircuitResult) -> Html:
-    """The paper's claims, beside this run. Those about its own neuron need its own setting."""
+    """The paper's claims, beside `result`. Those about its own neuron need its own setting."""
     scores, line, first = result.neurons.plain, result.followed, result.predictions.iloc[0]
     scaled = (scores - scores.min()) / (scores.max() - scores.min())
     low, high = float((scaled < 0.1).mean()), int((scaled > 0.5).sum())
-    rows: list[tuple[str, str, bool | None]] = [
-        (
+    rows = [
+        judge(
             "A few neurons score high, and the rest near zero",
             f"On a scale from 0 to 1, {high:,} of {len(scores):,} are above 0.5 and {low:.1%} are "
             "below 0.1. We ask for 90% below 0.1.",
-            low >= 0.9,
+            holds=low >= 0.9,
         )
     ]
     if result.setting["as_in_the_paper"]:
         rows += [
-            (
+            judge(
                 "GPT-2 Large continues the prompt with “␣an”",
                 f"Its first choice is {_quoted(first.token)}, at {first.probability:.0%}.",
-                first.token == " an",
+                holds=first.token == " an",
             ),
-            (
+            judge(
                 "Neuron 892 of block 31 is in the 99.8th percentile",
                 f"Percentile {line.plain_percentile:.1f}: rank {line.plain_rank:.0f} of "
                 f"{len(scores):,}.",
-                round(line.plain_percentile, 1) >= 99.8,
+                holds=round(line.plain_percentile, 1) >= 99.8,
             ),
-            (
+            judge(
                 "That neuron is responsible for the “␣an”",
                 f"It is set to zero. {_ablation(result)}",
-                result.setting["logit"] > 0 > result.setting["logit"] + line.logit_change,
+                holds=result.setting["logit"] > 0 > result.setting["logit"] + line.logit_change,
             ),
         ]
     return claims(rows)
 
-
+# %% ../../nbs/8_experiments/830_circuit_experiment.ipynb #d59e0154
 def circuit_scores(result: CircuitResult) -> Html:
-    """Both scores' histograms; the first is the paper's Figure 6."""
+    """The histograms of both scores in `result`; the first is the paper's Figure 6."""
     import matplotlib.pyplot as plt
 
     drawing, row = plt.subplots(1, 2, figsize=(8.4, 3), sharey=True, layout="constrained")
@@ -270,25 +288,8 @@ def circuit_scores(result: CircuitResult) -> Html:
     return figure(drawing, caption)
 
 
-def circuit_neurons(result: CircuitResult) -> Html:
-    """The top neurons under either score, with what ablating each does."""
-    neurons, top = result.neurons, result.setting["confirm"]
-    is_top = np.minimum(neurons.plain_rank, neurons.directed_rank) <= top
-    names = {
-        "neuron": "Neuron",
-        "directed_rank": "Directed rank",
-        "directed": "Directed score",
-        "plain_rank": "Paper's rank",
-        "plain": "Paper's score",
-        "logit_change": "Change in logit",
-    }
-    shown = neurons[is_top | (neurons.neuron == result.setting["neuron"])][list(names)]
-    formats = {"Neuron": "d", "Directed score": ".3f", "Paper's score": ".3f"}
-    return table(shown.rename(columns=names), formats | {"Change in logit": "+.3f"})
-
-
 def circuit_layers(result: CircuitResult) -> Html:
-    """Each layer's top neuron by the directed score: its score, and its effect."""
+    """Each layer's top neuron in `result` by the directed score: its score, and its effect."""
     import matplotlib.pyplot as plt
 
     drawing, pair = plt.subplots(2, figsize=(8.4, 4), sharex=True, layout="constrained")
@@ -303,3 +304,20 @@ def circuit_layers(result: CircuitResult) -> Html:
     pair[1].set_xlabel("layer")
     pair[1].locator_params(axis="x", integer=True)
     return figure(drawing, "The top neuron of each layer. The layer studied above is in orange.")
+
+# %% ../../nbs/8_experiments/830_circuit_experiment.ipynb #5c8923c2
+def circuit_neurons(result: CircuitResult) -> Html:
+    """The top neurons of `result` under either score, with what ablating each does."""
+    neurons, top = result.neurons, result.setting["confirm"]
+    is_top = np.minimum(neurons.plain_rank, neurons.directed_rank) <= top
+    names = {
+        "neuron": "Neuron",
+        "directed_rank": "Directed rank",
+        "directed": "Directed score",
+        "plain_rank": "Paper's rank",
+        "plain": "Paper's score",
+        "logit_change": "Change in logit",
+    }
+    shown = neurons[is_top | (neurons.neuron == result.setting["neuron"])][list(names)]
+    formats = {"Neuron": "d", "Directed score": ".3f", "Paper's score": ".3f"}
+    return table(shown.rename(columns=names), formats | {"Change in logit": "+.3f"})

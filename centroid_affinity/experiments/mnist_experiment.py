@@ -5,7 +5,7 @@
 # %% ../../nbs/8_experiments/810_mnist_experiment.ipynb #7c0dd502
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
@@ -18,7 +18,7 @@ from torch.utils.data import TensorDataset
 from ..core.devices import Device, generator, own_modes, pick_device
 from ..core.errors import InputError, InputTypeError, check_count, check_number
 from ..core.html import Html, claims, figure, heading, number, table
-from ..core.results import Result
+from ..core.results import Claim, Result, judge
 from ..core.style import axes
 from ..core.timing import seconds
 from ..features.small_networks import mnist_network
@@ -30,6 +30,66 @@ if TYPE_CHECKING:
 
 # %% auto #0
 __all__ = ['MnistResult', 'mnist', 'mnist_summary', 'mnist_walks', 'mnist_table']
+
+# %% ../../nbs/8_experiments/810_mnist_experiment.ipynb #15efec67
+def _ends(data: TensorDataset, classes: Sequence[int], pairs: int, seed: int) -> Tensor:
+    """`[pairs, 2, ...]`: images of the two classes, none of them twice."""
+    (images, labels), draw, drawn = data.tensors, generator(seed), []
+    for label in classes:
+        members = images[labels == label]
+        if len(members) < pairs:
+            raise InputError(
+                f"{pairs} pairs need {pairs} training images of class {label}, and there are "
+                f"{len(members)}. Lower pairs, or choose other classes."
+            )
+        drawn.append(members[torch.randperm(len(members), generator=draw)[:pairs]])
+    return torch.stack(drawn, 1)
+
+
+def _walk(model: nn.Module, ends: Tensor, device: torch.device, **options: Any) -> tuple[Any, Any]:
+    """One walk's steps as a table, and its summary."""
+    found, walk = [], partial(affinity_path, model, ends[0], ends[1], "features", **options)
+    took = seconds(lambda: found.append(walk()), device)
+    steps = found[0].to_frame()
+    at_ends = steps.dimension.iloc[[0, -1]].mean()
+    middle = steps.dimension[(steps.t - 0.5).abs() < 1 / 6 + 1e-6].mean()
+    change = middle / at_ends - 1 if at_ends else float("nan")
+    return steps, {"ends": at_ends, "middle": middle, "change": change, "seconds": took}
+
+# %% ../../nbs/8_experiments/810_mnist_experiment.ipynb #a3c161f7
+def _accuracy(model: nn.Module, data: TensorDataset, device: torch.device) -> float:
+    images, labels = data.tensors
+    with own_modes(grad=False):
+        guesses = [model(batch.to(device)).argmax(1).cpu() for batch in images.split(1024)]
+    return float((torch.cat(guesses) == labels).double().mean())
+
+
+def _all_walks(
+    model: nn.Module, ends: dict[str, Tensor], device: torch.device, seed: int, **options: Any
+) -> Iterator[tuple[pd.DataFrame, dict[str, Any]]]:
+    """The steps and the summary of one network's walks between each pair of `ends`."""
+    from tqdm import tqdm
+
+    spaces, pairs = ["centroids", "activations"], len(next(iter(ends.values())))
+    for pair, name in tqdm([*product(range(pairs), ends)], "Walking", leave=False, delay=2):
+        spaces.reverse()  # each is timed first as often as the other
+        for space in spaces:
+            path, summary = _walk(
+                model, ends[name][pair], device, space=space, seed=seed, **options
+            )
+            key = {"seed": seed, "classes": name, "pair": pair, "space": space}
+            yield path.assign(**key)[[*key, *path]], key | summary
+
+
+def _class_pairs(data: Any, *pairs: Sequence[int]) -> dict[str, Sequence[int]]:
+    """The pairs of classes by name, such as "3 to 6", once they and the data are checked."""
+    splits = [data.get(name) for name in ("train", "test")] if isinstance(data, Mapping) else [None]
+    if not all(isinstance(split, TensorDataset) for split in splits):
+        raise InputTypeError("data must be what `ca.mnist(folder)` or `ca.digits()` returns.")
+    names = {" to ".join(map(str, classes)): classes for classes in pairs}
+    if len(names) != 2 or any(len(set(c)) != 2 or len(c) != 2 for c in names.values()):
+        raise InputError("distinct and similar must be different pairs of two classes, as (3, 6).")
+    return names
 
 # %% ../../nbs/8_experiments/810_mnist_experiment.ipynb #13b9cce6
 @dataclass(frozen=True, eq=False)
@@ -50,7 +110,7 @@ class MnistResult(Result):
         return self._walks.copy()
 
     def contrast(self, space: str) -> dict[str, float]:
-        """The first classes' mean change less the second's, with Welch's 95% interval.
+        """The first classes' mean change in `space` less the second's, and Welch's 95% interval.
 
         `lower_in` counts the networks in which the first classes have the lower change.
         """
@@ -68,36 +128,6 @@ class MnistResult(Result):
             "high": float(high),
             "lower_in": int((gaps < 0).sum()),
         }
-
-# %% ../../nbs/8_experiments/810_mnist_experiment.ipynb #15efec67
-def _ends(data: TensorDataset, classes: Sequence[int], pairs: int, seed: int) -> Tensor:
-    """`[pairs, 2, ...]`: images of the two classes, none of them twice."""
-    (images, labels), draw, drawn = data.tensors, generator(seed), []
-    for label in classes:
-        members = images[labels == label]
-        if len(members) < pairs:
-            raise InputError(
-                f"{pairs} pairs need {pairs} training images of class {label}, and there are "
-                f"{len(members)}. Lower pairs, or choose other classes."
-            )
-        drawn.append(members[torch.randperm(len(members), generator=draw)[:pairs]])
-    return torch.stack(drawn, 1)
-
-
-def _predictions(model: nn.Module, images: Tensor, device: torch.device) -> Tensor:
-    with own_modes(grad=False):
-        return torch.cat([model(batch.to(device)).argmax(1).cpu() for batch in images.split(1024)])
-
-
-def _walk(model: nn.Module, ends: Tensor, device: torch.device, **options: Any) -> tuple[Any, Any]:
-    """One walk's steps as a table, and its summary."""
-    found, walk = [], partial(affinity_path, model, ends[0], ends[1], "features", **options)
-    took = seconds(lambda: found.append(walk()), device)
-    steps = found[0].to_frame()
-    at_ends = steps.dimension.iloc[[0, -1]].mean()
-    middle = steps.dimension[(steps.t - 0.5).abs() < 1 / 6 + 1e-6].mean()
-    change = middle / at_ends - 1 if at_ends else float("nan")
-    return steps, {"ends": at_ends, "middle": middle, "change": change, "seconds": took}
 
 # %% ../../nbs/8_experiments/810_mnist_experiment.ipynb #a49302ed
 def mnist(
@@ -117,56 +147,36 @@ def mnist(
 ) -> MnistResult:
     """Walk between `pairs` of training images of two `distinct` classes, and two `similar` ones.
 
-    Each of `seeds` networks trains for `steps`, and is softened. A walk makes `stops`, and draws
-    `n` samples within `radius` of each.
+    `data` is what `ca.mnist` or `ca.digits` returns. Each of `seeds` networks, numbered from
+    `seed`, trains for `steps` on the CPU, and is softened with `sharpness`. A walk runs on
+    `device`, makes `stops`, and draws `n` samples within `radius` of each.
     """
     import pandas as pd
-    from tqdm import tqdm
 
-    splits = [data.get(name) for name in ("train", "test")] if isinstance(data, Mapping) else [None]
-    if not all(isinstance(split, TensorDataset) for split in splits):
-        raise InputTypeError("data must be what `ca.mnist(folder)` or `ca.digits()` returns.")
-    names = {" to ".join(map(str, classes)): classes for classes in (distinct, similar)}
-    if len(names) != 2 or any(len(set(c)) != 2 or len(c) != 2 for c in names.values()):
-        raise InputError("distinct and similar must be different pairs of two classes, as (3, 6).")
-    pairs, where, first = (
-        check_count("pairs", pairs, 2),
-        pick_device(device),
-        check_count("seed", seed, 0),
-    )
+    names, where = _class_pairs(data, distinct, similar), pick_device(device)
+    pairs, first = check_count("pairs", pairs, 2), check_count("seed", seed, 0)
     options: dict[str, Any] = {"stops": check_count("stops", stops, 3), "n": check_count("n", n, 2)}
-    options["radius"], sharpness = (
-        check_number("radius", radius),
-        check_number("sharpness", sharpness),
-    )
+    options["radius"] = check_number("radius", radius)
+    sharpness = check_number("sharpness", sharpness)
 
     networks, paths, walks, examples = [], [], [], dict[str, Tensor]()
-    images, labels = data["test"].tensors
     for one in range(first, first + check_count("seeds", seeds)):
         ends = {name: _ends(data["train"], classes, pairs, one) for name, classes in names.items()}
         examples = examples or {name: both[0] for name, both in ends.items()}
         model = mnist_network(data, steps=steps, seed=one).to(where)
         soft = soften(model, sharpness=sharpness)
-        hard_right, soft_right = (_predictions(m, images, where) == labels for m in (model, soft))
-        networks.append((one, float(hard_right.double().mean()), float(soft_right.double().mean())))
-        spaces = ["centroids", "activations"]
-        for pair, name in tqdm([*product(range(pairs), names)], "Walking", leave=False, delay=2):
-            spaces.reverse()  # each is timed first as often as the other
-            for space in spaces:
-                path, summary = _walk(
-                    soft, ends[name][pair], where, space=space, seed=one, **options
-                )
-                key = {"seed": one, "classes": name, "pair": pair, "space": space}
-                paths.append(path.assign(**key)[[*key, *path]])
-                walks.append(key | summary)
+        networks.append((one, *(_accuracy(net, data["test"], where) for net in (model, soft))))
+        for path, summary in _all_walks(soft, ends, where, one, **options):
+            paths.append(path)
+            walks.append(summary)
     setting = {"data": getattr(data["train"], "name", "the given images"), "pairs": pairs}
-    setting |= {"training_images": len(data["train"]), "test_images": len(images)}
+    setting |= {"training_images": len(data["train"]), "test_images": len(data["test"])}
     setting |= {"stops": stops, "n": n, "radius": radius, "sharpness": sharpness, "steps": steps}
     accuracies = pd.DataFrame(networks, columns=["seed", "accuracy", "softened_accuracy"])
     all_steps = pd.concat(paths, ignore_index=True)
     return MnistResult(setting, accuracies, all_steps, examples, pd.DataFrame(walks))
 
-# %% ../../nbs/8_experiments/810_mnist_experiment.ipynb #c3a9daf9
+# %% ../../nbs/8_experiments/810_mnist_experiment.ipynb #3911fbc8
 def _comparison(result: MnistResult, space: str) -> tuple[str, int]:
     """The two changes in words, and the sign of their difference, or 0 if it is not clear."""
     gap, n = result.contrast(space), len(result.networks)
@@ -181,8 +191,8 @@ def _comparison(result: MnistResult, space: str) -> tuple[str, int]:
     is_lower = gap["high"] < 0 and gap["lower_in"] == n
     return text, -1 if is_lower else int(gap["low"] > 0 and gap["lower_in"] == 0)
 
-
-def _dip(result: MnistResult) -> tuple[str, str, bool | None]:
+# %% ../../nbs/8_experiments/810_mnist_experiment.ipynb #cd15ec2f
+def _dip(result: MnistResult) -> Claim:
     from scipy.stats import ttest_rel
 
     changes = result.to_frame().pivot(
@@ -193,16 +203,17 @@ def _dip(result: MnistResult) -> tuple[str, str, bool | None]:
     deeper = by_network.centroids < by_network.activations.clip(upper=0)
     each = [number(value, "+.1%") for value in (means.centroids, means.activations)]
     points = [number(100 * value, "+.1f") for value in (low, high)]
-    return (
+    return judge(
         "Between two digits, the centroids' dimension dips more than the activations' (Figure 12).",
         "Over all walks they change by {} and {}. ".format(*each)
         + "The difference has a 95% interval of {} to {} points. ".format(*points)
         + f"The centroids dip further in {deeper.sum()} of {len(deeper)} networks.",
-        False if low > 0 or means.centroids >= 0 else bool(high < 0 and deeper.all()) or None,
+        holds=high < 0 and deeper.all(),
+        fails=low > 0 or means.centroids >= 0,
     )
 
-
-def _claims(result: MnistResult) -> list[tuple[str, str, bool | None]]:
+# %% ../../nbs/8_experiments/810_mnist_experiment.ipynb #1cb9c056
+def _claims(result: MnistResult) -> list[Claim]:
     (distinct, similar), walks = result.examples, result.to_frame()
     (centroids, sign), (activations, other) = (
         _comparison(result, space) for space in ("centroids", "activations")
@@ -212,27 +223,28 @@ def _claims(result: MnistResult) -> list[tuple[str, str, bool | None]]:
     low, ratio, high = (times.centroids / times.activations).quantile([0.25, 0.5, 0.75])
     return [
         _dip(result),
-        (
+        judge(
             f"The centroids' dimension dips more for {distinct} than for {similar} (Figure 12).",
             centroids,
-            False if sign > 0 or not dips else sign < 0 or None,
+            holds=sign < 0,
+            fails=sign > 0 or not dips,
         ),
-        (
+        judge(
             "The activations' dimension does not tell the two walks apart (Figure 12).",
             activations,
-            other == 0,
+            holds=other == 0,
         ),
-        (
+        judge(
             "Centroids take only about 1.21 times as long as activations (Table 1b).",
             f"They take {ratio:.2f} times as long in the median walk (quartiles {low:.2f} and "
             f"{high:.2f}). Up to 1.35 counts as agreement.",
-            bool(ratio <= 1.35),
+            holds=ratio <= 1.35,
         ),
     ]
 
-# %% ../../nbs/8_experiments/810_mnist_experiment.ipynb #20550ed3
+# %% ../../nbs/8_experiments/810_mnist_experiment.ipynb #97ae6453
 def mnist_summary(result: MnistResult) -> Html:
-    """What was run, and the paper's claims beside the measurements."""
+    """What was run, and the paper's claims beside the measurements in `result`."""
     setting, networks = result.setting, result.networks
     accuracy, softened = networks.accuracy.mean(), networks.softened_accuracy.mean()
     facts = {
@@ -253,9 +265,9 @@ def mnist_summary(result: MnistResult) -> Html:
     top = heading(f"Between two digits of {setting['data']}", facts, notes=notes)
     return Html(top.markup + claims(_claims(result)).markup)
 
-
+# %% ../../nbs/8_experiments/810_mnist_experiment.ipynb #20550ed3
 def mnist_walks(result: MnistResult) -> Html:
-    """Figure 12 over all the walks, above the images of the first."""
+    """Figure 12 over all the walks in `result`, above the images of the first."""
     import matplotlib.pyplot as plt
     import seaborn as sns
 
@@ -294,9 +306,9 @@ def mnist_walks(result: MnistResult) -> Html:
         "Lines are medians, and bands hold the middle half of the walks. Lower is more affine.",
     )
 
-
+# %% ../../nbs/8_experiments/810_mnist_experiment.ipynb #82c40548
 def mnist_table(result: MnistResult) -> Html:
-    """Each network's mean change, with its standard deviation over the pairs of images."""
+    """Each network's mean change in `result`, with its standard deviation over the pairs."""
     columns = {
         "Ends": ("ends", "mean"),
         "Middle": ("middle", "mean"),

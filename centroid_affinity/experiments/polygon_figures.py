@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ['polygons_figure']
 
-# %% ../../nbs/8_experiments/802_polygon_figures.ipynb #7601d87e
+# %% ../../nbs/8_experiments/802_polygon_figures.ipynb #9ef96a15
 _PALETTE = ["#8a929c", "#2166ac", "#e08214", "#1a9850", "#c51b7d", "#7b4fa3", "#35b8c9"]
 
 
@@ -58,7 +58,7 @@ def _over_input(ax: Axes, run: PolygonRun, title: str, colour: str = "black") ->
     ax.set(xlim=(-2, 2), ylim=(-2, 2), xlabel="", ylabel="")
     _titled(ax, title)
 
-
+# %% ../../nbs/8_experiments/802_polygon_figures.ipynb #2e546a6a
 def _xy(points: Tensor) -> tuple[Any, Any]:
     return points[:, 0].numpy(), points[:, 1].numpy()
 
@@ -79,11 +79,11 @@ def _all_edges(ax: Axes, run: PolygonRun) -> None:
     partition(run.regions, legend=False, ax=ax)
     _titled(ax, f"{len(run.regions):,} regions" + ", hardened" * (run.activation != "relu"))
 
-
+# %% ../../nbs/8_experiments/802_polygon_figures.ipynb #3a02d9a6
 def _influence(ax: Axes, run: PolygonRun, number: int) -> None:
     scores = run.influence[number]
     neuron = int(scores.nanmean(0).argmax())
-    image = scores[:, neuron].view(run.sizes.resolution, -1).nan_to_num()
+    image = scores[:, neuron].view(run.settings.resolution, -1).nan_to_num()
     top = float(image.quantile(0.98)) or 1.0
     shown = ax.imshow(
         image.numpy(), "magma", origin="lower", extent=(-2, 2, -2, 2), vmin=0, vmax=top
@@ -99,7 +99,7 @@ def _affinity(ax: Axes, run: PolygonRun) -> None:
     ax.figure.colorbar(ax.collections[0], ax=ax, shrink=0.7)
     _over_input(ax, run, "Effective dimension", "white")
 
-# %% ../../nbs/8_experiments/802_polygon_figures.ipynb #8e459442
+# %% ../../nbs/8_experiments/802_polygon_figures.ipynb #930aada8
 def _overview(run: PolygonRun) -> Html:
     left, middle, right = _panels(3)
     _all_edges(left, run)
@@ -113,7 +113,7 @@ def _overview(run: PolygonRun) -> Html:
 
 
 def _layers(run: PolygonRun) -> Html:
-    panels, spaces = _panels(run.sizes.depth + 3), run.last_layer(run.model, run.points)
+    panels, spaces = _panels(run.settings.depth + 3), run.last_layer(run.model, run.points)
     for number, (ax, layer) in enumerate(zip(panels, run.regions.layers, strict=False), 1):
         partition(run.regions, layer, boundary=False, legend=False, ax=ax)
         ax.collections[0].set(color="#1c232b", linewidth=0.4)
@@ -125,7 +125,7 @@ def _layers(run: PolygonRun) -> Html:
         panels[0], "Figure 2. The activations are those that enter the last hidden layer."
     )
 
-
+# %% ../../nbs/8_experiments/802_polygon_figures.ipynb #07b6e15f
 def _training(run: PolygonRun) -> Html:
     panels = _panels(len(run.history), len(run.history), 0.45)
     for ax, (step, model) in zip(panels, run.history.items(), strict=True):
@@ -146,14 +146,14 @@ def _softening(run: PolygonRun) -> Html:
         _dots(ax, centroids(model, run.grid), sectors, f"Centroids with {name}")
     return figure(left, "Figure 9. The same weights under both activations.")
 
-
+# %% ../../nbs/8_experiments/802_polygon_figures.ipynb #6b244a89
 def _dictionaries(run: PolygonRun) -> Html:
     from matplotlib import colormaps
 
     *panels, right = _panels(3)
-    wheel = colormaps["tab10" if run.sizes.n_atoms <= 10 else "turbo"].with_extremes(under="0.9")
+    wheel = colormaps["tab10" if run.settings.n_atoms <= 10 else "turbo"].with_extremes(under="0.9")
     for ax, (space, (_, atoms)) in zip(panels, run.autoencoders.items(), strict=True):
-        scale: dict[str, Any] = {"vmin": -0.5, "vmax": max(10, run.sizes.n_atoms) - 0.5}
+        scale: dict[str, Any] = {"vmin": -0.5, "vmax": max(10, run.settings.n_atoms) - 0.5}
         ax.scatter(*_xy(run.points), c=atoms.numpy(), cmap=wheel, s=12, lw=0, **scale)
         _over_input(ax, run, f"Atoms of the {space}")
     partition(run.transcoder_regions, legend=False, ax=right)
@@ -178,6 +178,12 @@ def _point_clouds(run: PolygonRun) -> Html:
         "Figure 4, for each layer's most influential neuron. A lower dimension is more affine.",
     )
 
+# %% ../../nbs/8_experiments/802_polygon_figures.ipynb #c262723d
+def kind_name(shape: str, activation: str) -> str:
+    """A network's kind in words, such as "bow tie with ReLU"."""
+    noun = {"bow_tie": "bow tie", "reuleaux": "Reuleaux triangle"}.get(shape, shape)
+    return f"{noun} with {activation.upper().replace('RE', 'Re')}"
+
 
 def _in_brief(run: PolygonRun) -> Html:
     panels = _panels(6, spare_height=-0.2)
@@ -190,13 +196,7 @@ def _in_brief(run: PolygonRun) -> Html:
         _influence(ax, run, number)
     return figure(panels[0], f"Figures 10 and 11: the {kind_name(run.shape.name, run.activation)}.")
 
-
-def kind_name(shape: str, activation: str) -> str:
-    """A network's kind in words, such as "bow tie with ReLU"."""
-    noun = {"bow_tie": "bow tie", "reuleaux": "Reuleaux triangle"}.get(shape, shape)
-    return f"{noun} with {activation.upper().replace('RE', 'Re')}"
-
-
+# %% ../../nbs/8_experiments/802_polygon_figures.ipynb #96ad422e
 _FIGURES: dict[str, Callable[[PolygonRun], Html]] = {
     "overview": _overview,
     "layers": _layers,
@@ -208,12 +208,12 @@ _FIGURES: dict[str, Callable[[PolygonRun], Html]] = {
 
 # %% ../../nbs/8_experiments/802_polygon_figures.ipynb #7aa34427
 def polygons_figure(result: PolygonsResult, name: str) -> Html:
-    """A figure of the first network, or for "others" a short one of each other kind.
+    """A figure of the first network in `result`, or for "others" a short one of each other kind.
 
     `name` is "overview", "layers", "training", "softening", "dictionaries" or "point_clouds".
     """
     check_choice("figure", name, [*_FIGURES, "others"])
-    first, *others = result._runs.values()
+    first, *others = result.runs.values()
     if name in _FIGURES:
         return _FIGURES[name](first)
     if not others:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ..core.html import Html, claims, heading, table
+from ..core.results import Claim, judge
 from .polygon_experiment import NEAR, PolygonsResult
 from .polygon_figures import kind_name
 
@@ -19,9 +20,9 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ['polygons_summary', 'polygons_table']
 
-# %% ../../nbs/8_experiments/803_polygon_page.ipynb #71c823ab
+# %% ../../nbs/8_experiments/803_polygon_page.ipynb #32985a89
 @dataclass(frozen=True)
-class _Claim:
+class _ClaimRule:
     """`measured` is filled with the mean scores, and `rule` is evaluated on each network's."""
 
     name: str
@@ -30,22 +31,30 @@ class _Claim:
     rule: str
 
 
-_CLAIMS = [
-    _Claim(
+def _judged(claim: _ClaimRule, scores: pd.DataFrame) -> Claim:
+    held, text = scores.eval(claim.rule), claim.measured.format(**scores.mean(numeric_only=True))
+    text = re.sub(r"-(?=\d)", "−", text)
+    if held.any() and not held.all():
+        text += f" Met by {held.sum()} of {len(held)} networks."
+    return judge(claim.text, text, holds=held.all(), fails=not held.any())
+
+# %% ../../nbs/8_experiments/803_polygon_page.ipynb #61df5167
+_ON_STRUCTURE = [
+    _ClaimRule(
         "Edges crowd the outline",
         "Training moves the last layer's edges to the outline (Figures 2 and 7).",
         "{crowding_last:.0%} of their length is near it, against {crowding_untrained:.0%} before "
         "training and {crowding_first:.0%} in the first layer. Rule: above both.",
         "crowding_last > crowding_untrained and crowding_last > crowding_first",
     ),
-    _Claim(
+    _ClaimRule(
         "A line for each side",
         "The centroids near each side form their own affine set (Figure 1).",
         "One line holds {rim_straightness:.0%} of a side's variance, and {side_accuracy:.0%} of "
         "centroids are nearest to one from the same side. Rule: 90% and 80%.",
         "rim_straightness >= 0.9 and side_accuracy >= 0.8",
     ),
-    _Claim(
+    _ClaimRule(
         "Structure emerges",
         "Centroids start arranged like the inputs, and align during training (Figure 8).",
         "At the start their distances correlate at {start_likeness:.2f} with the inputs'. A line's "
@@ -53,27 +62,31 @@ _CLAIMS = [
         "and a rise.",
         "start_likeness >= 0.5 and rim_straightness > untrained_rim_straightness",
     ),
-    _Claim(
+    _ClaimRule(
         "Separable activations",
         "The activations that enter the last layer are linearly separable (Figure 2).",
         "A linear probe scores {separability:.1%}. Rule: 98%.",
         "separability >= 0.98",
     ),
-    _Claim(
+    _ClaimRule(
         "Two lines in the last layer",
         "That layer's centroids lie along one direction inside, and one outside (Figure 2).",
         "In the less straight class, a line holds {centroids_straightness:.0%} of the centroids' "
         "variance, and {activations_straightness:.0%} of the activations'. Rule: 90%.",
         "centroids_straightness >= 0.9",
     ),
-    _Claim(
+    _ClaimRule(
         "Softening keeps structure",
         "Exchanging ReLU and GELU keeps the centroids' structure (Figure 9).",
         "Their distances under the two correlate at {soft_likeness:.2f}. Accuracy is "
         "{hard_accuracy:.1%} with ReLU and {soft_accuracy:.1%} with GELU. Rule: 0.8.",
         "soft_likeness >= 0.8",
     ),
-    _Claim(
+]
+
+# %% ../../nbs/8_experiments/803_polygon_page.ipynb #71c823ab
+_ON_TOOLS = [
+    _ClaimRule(
         "Atoms skip the sectors",
         "An SAE of the activations finds the sectors, which the last layer ignores, and an "
         "SAE of the centroids does not (Figure 3).",
@@ -85,7 +98,7 @@ _CLAIMS = [
         "under half as much, and reach 90%.",
         "centroids_atom_sectors < activations_atom_sectors / 2 and centroids_atom_purity >= 0.9",
     ),
-    _Claim(
+    _ClaimRule(
         "The transcoder's edges differ",
         "A transcoder does not share the network's geometry (Figure 3).",
         "The transcoder explains {transcoder_variance:.1%} of the output's variance, and keeps "
@@ -94,7 +107,7 @@ _CLAIMS = [
         "explains 90%, with a lower share.",
         "transcoder_variance >= 0.9 and crowding_transcoder < crowding_network",
     ),
-    _Claim(
+    _ClaimRule(
         "Earlier neurons keep to a sector",
         "Neurons of the layer before the last act on one sector, and the last layer's on the whole "
         "outline (Figure 4).",
@@ -102,14 +115,14 @@ _CLAIMS = [
         "layer, and {focus_last:.0%} in the last. Rule: more in the earlier.",
         "focus_earlier > focus_last",
     ),
-    _Claim(
+    _ClaimRule(
         "Affinity marks the outline",
         "The effective dimension marks the borders between features (Figure 4).",
         "It tells points near the outline from the rest with an AUC of {affinity_auc:.2f}; above "
         "0.5, it is higher there. Rule: below 0.25 or above 0.75.",
         "abs(affinity_auc - 0.5) >= 0.25",
     ),
-    _Claim(
+    _ClaimRule(
         "Earlier centroids cluster by sector",
         "Centroids cluster by sector less in the last layer than in the one before (Figure 4).",
         "The sectors' silhouette is {silhouette_earlier:.2f}, and then {silhouette_last:.2f}. "
@@ -118,22 +131,17 @@ _CLAIMS = [
     ),
 ]
 
+# %% ../../nbs/8_experiments/803_polygon_page.ipynb #8a0ec9c4
+_CLAIMS = _ON_STRUCTURE + _ON_TOOLS
+
 
 def _by_kind(result: PolygonsResult) -> dict[str, pd.DataFrame]:
     groups = result.to_frame().groupby(["shape", "activation"], sort=False)
     return {kind_name(*kind): scores for kind, scores in groups}
 
-
-def _judged(claim: _Claim, scores: pd.DataFrame) -> tuple[str, str, bool | None]:
-    held, text = scores.eval(claim.rule), claim.measured.format(**scores.mean(numeric_only=True))
-    text = re.sub(r"-(?=\d)", "−", text)
-    if held.any() and not held.all():
-        return claim.text, f"{text} Met by {held.sum()} of {len(held)} networks.", None
-    return claim.text, text, bool(held.all())
-
 # %% ../../nbs/8_experiments/803_polygon_page.ipynb #fdf3cbb3
 def polygons_summary(result: PolygonsResult) -> Html:
-    """What was run, and the paper's claims beside the scores of the first kind of network."""
+    """What was run, and the paper's claims beside the scores of `result`'s first kind."""
     (name, scores), *_ = _by_kind(result).items()
     setting, weakest = result.setting, result.to_frame().accuracy.min()
     facts = {
@@ -157,7 +165,7 @@ def polygons_summary(result: PolygonsResult) -> Html:
 
 
 def polygons_table(result: PolygonsResult) -> Html:
-    """For each claim, the number of networks of each kind that meet its rule."""
+    """For each claim, the number of networks of each kind in `result` that meet its rule."""
     import pandas as pd
 
     columns = {"Claim": [claim.name for claim in _CLAIMS]}

@@ -45,7 +45,10 @@ def as_points(argument: str, values: Any) -> Tensor:
 
 # %% ../../nbs/1_geometry/104_affinity.ipynb #3525ce1f
 def ball(x: Any, radius: float, n: int, *, seed: int = 0) -> Tensor:
-    """`n` points drawn uniformly from the Euclidean ball around `x`, as `[n, *x.shape]`."""
+    """`n` points drawn uniformly within `radius` of the single input `x`, as `[n, *x.shape]`.
+
+    The distance is Euclidean, and the same `seed` gives the same offsets from any `x`.
+    """
     centre, draw = as_points("x", x), generator(seed)
     radius, n, d = check_number("radius", radius, zero=True), check_count("n", n), centre.numel()
     # Drawn in one type, so that a seed gives the same ball in float32 and in float64.
@@ -66,7 +69,10 @@ def _singular_values(centred: Tensor, exact: bool) -> Tensor:
 
 # %% ../../nbs/1_geometry/104_affinity.ipynb #5fe0d7c5
 def effective_dimension(points: Any) -> Tensor:
-    """The number of directions in which each centred cloud spreads: `[..., n, d]` gives `[...]`."""
+    """The number of directions in which a cloud spreads about its mean.
+
+    `points` is `[..., n, d]`, and the result is `[...]`: one number for each cloud of `n` points.
+    """
     given = as_tensor("points", points)
     cloud = as_points("points", given)
     if cloud.ndim < 2:
@@ -82,7 +88,15 @@ def effective_dimension(points: Any) -> Tensor:
         entropy: Tensor = torch.special.entr(spread / total[..., None]).sum(-1)
         return entropy.exp().where(total > 0, 0).to(cloud.dtype)
 
-# %% ../../nbs/1_geometry/104_affinity.ipynb #82c9ff74
+# %% ../../nbs/1_geometry/104_affinity.ipynb #939b7104
+def as_batch(x: Any) -> Tensor:
+    """`x` as a batch of points."""
+    points = as_points("x", x)
+    if points.ndim < 2:
+        raise InputError(f"x must be a batch of inputs, not of shape {list(points.shape)}.")
+    return points
+
+
 def check_batched(site: Site, values: Tensor, n: int) -> None:
     """Refuse a component whose tensors do not have one entry for each of `n` inputs."""
     if values.shape[:1] != (n,):
@@ -90,6 +104,9 @@ def check_batched(site: Site, values: Tensor, n: int) -> None:
             f"For a batch of {n} inputs, {site} has a tensor of shape {list(values.shape)}. Give x "
             "a batch dimension, and choose a component that keeps it first."
         )
+
+# %% ../../nbs/1_geometry/104_affinity.ipynb #82c9ff74
+_SIDES = {"inputs": "inputs", "activations": "outputs"}  # where a tap keeps each space
 
 
 def clouds(
@@ -103,10 +120,10 @@ def clouds(
 
     def read(batch: Tensor) -> Tensor:
         nonlocal is_first
-        pull = CentroidTap(site, mlp, batch, direction, check=is_first)
-        tap, is_first = pull.tap if space == "centroids" else Tap(site), False
+        reader = CentroidTap(site, mlp, batch, direction, check=is_first)
+        tap, is_first = reader.tap if space == "centroids" else Tap(site), False
         listen(model, batch, [tap])
-        values = pull.read() if tap is pull.tap else getattr(tap, _SIDES[space])
+        values = reader.read() if space == "centroids" else getattr(tap, _SIDES[space])
         check_batched(site, values, len(batch))
         return values
 
@@ -116,18 +133,7 @@ def clouds(
         values = torch.cat([read(batch) for batch in samples.split(size)])
         yield values.view(len(centres), len(offsets), *values.shape[1:])
 
-
-_SIDES = {"inputs": "inputs", "activations": "outputs"}
-
-
-def as_batch(x: Any) -> Tensor:
-    """`x` as a batch of points."""
-    points = as_points("x", x)
-    if points.ndim < 2:
-        raise InputError(f"x must be a batch of inputs, not of shape {list(points.shape)}.")
-    return points
-
-# %% ../../nbs/1_geometry/104_affinity.ipynb #1d4dc139
+# %% ../../nbs/1_geometry/104_affinity.ipynb #e66f8880
 @dataclass(frozen=True, eq=False)
 class Affinity(Result):
     """The effective `dimension` of a `space` in a ball at each place. Lower is more affine.
@@ -148,7 +154,7 @@ class Affinity(Result):
         columns = {**self.coordinates, "dimension": self.dimension}
         return pd.DataFrame({name: v.flatten().cpu().numpy() for name, v in columns.items()})
 
-
+# %% ../../nbs/1_geometry/104_affinity.ipynb #1d4dc139
 def affinity(
     model: nn.Module,
     x: Any,
@@ -162,7 +168,8 @@ def affinity(
 ) -> Affinity:
     """The effective dimension of the centroids of `n` samples around each input in the batch `x`.
 
-    The ball lies in the model's input. `space` may also be "activations" or "inputs".
+    The samples lie within `radius` in the input of `model`, and `seed` draws them. `component` and
+    `direction` are as in `centroids`. `space` may also be "activations" or "inputs".
     """
     check_choice("space", space, ["centroids", *_SIDES])
     points, site = as_batch(x), find_site(model, component)
@@ -183,9 +190,11 @@ def affinity_map(
     resolution: int = 64,
     **options: Any,
 ) -> Affinity:
-    """`affinity`, with its `options`, on a grid over a box in a two-dimensional input.
+    """The `affinity` of a `component` over a box, for a `model` with two inputs.
 
-    `dimension[i, j]` belongs to the i-th value of y and the j-th value of x, as in an image.
+    `bounds` is `((left, right), (bottom, top))`, and the grid has `resolution` points a side.
+    `options` go to `affinity`. `dimension[i, j]` belongs to the i-th value of y and the j-th value
+    of x, as in an image.
     """
     box, resolution = as_points("bounds", bounds), check_count("resolution", resolution, 2)
     if box.shape != (2, 2) or (box[:, 0] >= box[:, 1]).any():
@@ -195,7 +204,7 @@ def affinity_map(
     found = affinity(model, torch.stack([x.flatten(), y.flatten()], 1), component, **options)
     return replace(found, dimension=found.dimension.view_as(x), coordinates={"x": x, "y": y})
 
-
+# %% ../../nbs/1_geometry/104_affinity.ipynb #8e933a08
 def affinity_path(
     model: nn.Module,
     start: Any,
@@ -205,7 +214,11 @@ def affinity_path(
     stops: int = 21,
     **options: Any,
 ) -> Affinity:
-    """`affinity`, with its `options`, along the straight line between two single inputs."""
+    """The `affinity` of a `component` of `model` along the straight line from `start` to `end`.
+
+    Those are single inputs, with no batch dimension. The line has `stops` evenly spaced places,
+    counting both ends. `options` go to `affinity`.
+    """
     start, end = as_points("start", start), as_points("end", end)
     if start.shape != end.shape:
         raise InputError(
@@ -228,8 +241,9 @@ def local_centroids(
 ) -> Tensor:
     """The mean centroid of `n` samples within `radius` of each input in the batch `x`.
 
-    The ball lies in the model's input. With `d` numbers in an input, each moves by about
-    `radius / sqrt(d)`. One `direction` serves all the inputs.
+    The samples lie in the input of `model`, and `seed` draws them. With `d` numbers in an input,
+    each moves by about `radius / sqrt(d)`. `component` and `direction` are as in `centroids`, but
+    one direction serves all the inputs.
     """
     points, site = as_batch(x), find_site(model, component)
     offsets = ball(torch.zeros_like(points[0]), radius, n, seed=seed)

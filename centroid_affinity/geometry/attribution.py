@@ -32,14 +32,14 @@ from .rewriting import Scope
 __all__ = ['neuron_attribution']
 
 # %% ../../nbs/1_geometry/105_attribution.ipynb #7b68d2dd
-def _widened(values: Tensor) -> Tensor:
+def _at_least_float32(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
 def _moves_in_closed_form(mlp: Mlp, z: Tensor, v: Tensor) -> Tensor:
     """`[points, neurons]`: how far the centroid moves when each neuron is pruned."""
-    a, *gated = (_widened(weights) for weights in mlp.coefficients(z, v))
-    w, *others = (_widened(matrix_of(layer)) for layer in mlp.up)
+    a, *gated = (_at_least_float32(weights) for weights in mlp.coefficients(z, v))
+    w, *others = (_at_least_float32(matrix_of(layer)) for layer in mlp.up)
     squares = a.square() * torch.linalg.vecdot(w, w)
     for c, u in zip(gated, others, strict=True):
         squares += 2 * a * c * torch.linalg.vecdot(w, u) + c.square() * torch.linalg.vecdot(u, u)
@@ -54,7 +54,7 @@ class _Neurons:
     axis: int
 
 
-def _survey(model: nn.Module, x: ModelInput, site: Site) -> tuple[list[_Neurons], int]:
+def _list_neurons(model: nn.Module, x: ModelInput, site: Site) -> tuple[list[_Neurons], int]:
     """Every call of a module inside the site, and how many numbers they all put out."""
     names = {module: name for name, module in model.named_modules()}
     calls, found, scope = dict.fromkeys(names, 0), list[_Neurons](), Scope(site)
@@ -76,8 +76,8 @@ def _survey(model: nn.Module, x: ModelInput, site: Site) -> tuple[list[_Neurons]
         listen(model, x, [Tap(site)])
     return found, sum(neurons.shape.numel() for neurons in found)
 
-
-def _chosen(found: list[_Neurons], site: Site, layer: Call | None) -> _Neurons:
+# %% ../../nbs/1_geometry/105_attribution.ipynb #f65b337e
+def _choose_neurons(found: list[_Neurons], site: Site, layer: Call | None) -> _Neurons:
     activations = [neurons for neurons in found if is_activation(neurons.call.module)]
     named = [
         neurons
@@ -131,30 +131,30 @@ def _pruned_centroids(
         observe(model, _repeated(x, copies, n), [tap], stop_early=True)
     return tap.products[0].reshape(copies, n, -1)
 
-
+# %% ../../nbs/1_geometry/105_attribution.ipynb #679d128e
 def _moves_by_pruning(
     model: nn.Module, x: ModelInput, tap: Tap, v: Tensor, mu: Tensor, layer: Call | None
 ) -> Tensor:
     from tqdm import tqdm
 
     site, v = tap.site, v.expand_as(tap.outputs)
-    found, numbers = _survey(model, x, site)
-    neurons = _chosen(found, site, layer)
+    found, numbers = _list_neurons(model, x, site)
+    neurons = _choose_neurons(found, site, layer)
     if site.name and runs_alone(tap):  # what comes before the component need not run again
         calls = [other for other in found if other.call.module is neurons.call.module]
         neurons = replace(neurons, call=replace(neurons.call, index=calls.index(neurons)))
         model, x, site = site.first.module, tap.inputs, find_site(site.first.module, None)
     else:
-        numbers = max(numbers, _survey(model, x, find_site(model, None))[1] // 8)
+        numbers = max(numbers, _list_neurons(model, x, find_site(model, None))[1] // 8)
     budget = 2**28 if mu.is_cuda else 2**23  # numbers in one pass's graph
     groups = torch.arange(neurons.shape[neurons.axis]).split(max(1, budget // numbers))
     moves = [
-        (_widened(_pruned_centroids(model, x, site, v, neurons, group)) - mu).norm(dim=2)
+        (_at_least_float32(_pruned_centroids(model, x, site, v, neurons, group)) - mu).norm(dim=2)
         for group in tqdm(groups, desc="Pruning", leave=False, delay=2)
     ]
     return torch.cat(moves).T
 
-# %% ../../nbs/1_geometry/105_attribution.ipynb #e6fa6c2b
+# %% ../../nbs/1_geometry/105_attribution.ipynb #2035349d
 def _relative(moves: Tensor, sizes: Tensor) -> Tensor:
     scores = (moves / sizes[:, None]).where(moves > 0, 0)
     if (undefined := scores.isinf().any(1)).any():
@@ -164,7 +164,7 @@ def _relative(moves: Tensor, sizes: Tensor) -> Tensor:
         )
     return scores.masked_fill(undefined[:, None], torch.nan)
 
-
+# %% ../../nbs/1_geometry/105_attribution.ipynb #e6fa6c2b
 def batch_centroids(
     model: nn.Module, x: ModelInput, site: Site, direction: Any
 ) -> tuple[CentroidTap, Tensor]:
@@ -172,11 +172,11 @@ def batch_centroids(
     given = main_tensor(x, "x") if isinstance(x, Mapping) else as_tensor("x", x)
     if given.ndim < 2:
         raise InputError(f"x must be a batch of inputs, not of shape {list(given.shape)}.")
-    pull = CentroidTap(site, find_mlp(site), x, direction)
-    listen(model, x, [pull.tap])
-    for values in (pull.tap.inputs, pull.tap.outputs):
+    reader = CentroidTap(site, find_mlp(site), x, direction)
+    listen(model, x, [reader.tap])
+    for values in (reader.tap.inputs, reader.tap.outputs):
         check_batched(site, values, len(given))
-    return pull, _widened(pull.read()).reshape(len(given), -1)
+    return reader, _at_least_float32(reader.read()).reshape(len(given), -1)
 
 
 def _find_layer(model: nn.Module, layer: str | None) -> Call | None:
@@ -206,16 +206,17 @@ def neuron_attribution(
 ) -> Tensor:
     """How far, relative to its length, the centroid moves when each neuron is pruned (Eq. 1).
 
-    The neurons are the outputs, or channels, of the module `layer`, which may be left out if the
-    component has one activation. Gives their mean over the batch, or `[batch, neurons]`.
+    `model`, `x`, `component` and `direction` are as in `centroids`. The neurons are the outputs, or
+    channels, of the module `layer`, which may be left out if the component has one activation. The
+    result is their mean over the batch, or with `per_point` a `[batch, neurons]` table.
     """
     site, call = find_site(model, component), _find_layer(model, layer)
     with borrowed(model):
-        pull, mu = batch_centroids(model, x, site, direction)
-        mlp, v = pull.mlp, direction_for(pull.tap.outputs, x, direction)
+        reader, mu = batch_centroids(model, x, site, direction)
+        mlp, v = reader.mlp, direction_for(reader.tap.outputs, x, direction)
         if mlp and (call is None or _is_hidden_layer(call, mlp, site)):
-            moves = _moves_in_closed_form(mlp, pull.tap.inputs, v)
+            moves = _moves_in_closed_form(mlp, reader.tap.inputs, v)
         else:
-            moves = _moves_by_pruning(model, x, pull.tap, v, mu, call)
+            moves = _moves_by_pruning(model, x, reader.tap, v, mu, call)
         scores = _relative(moves, mu.norm(dim=1))
     return as_result(scores if per_point else scores.nanmean(0), x)

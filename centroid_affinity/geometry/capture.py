@@ -51,7 +51,7 @@ class _Tracked:
     copy: Tensor  # what the component gets, and may overwrite
 
 
-class _Swap(TorchFunctionMode):
+class _UseTrackedCopy(TorchFunctionMode):
     def __init__(self, tracked: Mapping[Tap, _Tracked]) -> None:
         super().__init__()
         self.tracked = tracked
@@ -66,7 +66,7 @@ class _Swap(TorchFunctionMode):
         args, kwargs = tree_map(self.current, (args, kwargs or {}))
         return func(*args, **kwargs)
 
-
+# %% ../../nbs/1_geometry/110_capture.ipynb #a0246e22
 def _track(z: Tensor, site: Site) -> _Tracked:
     if not z.is_floating_point():
         raise InputError(
@@ -97,11 +97,13 @@ class _Finished(Exception):
 
 
 class _Pass:
+    """The hooks of one forward pass: `enter` and `leave` run around each tap's component."""
+
     def __init__(self, taps: Sequence[Tap], stop_early: bool) -> None:
         self.waiting, self.stop_early = set(taps), stop_early
         self.calls: Counter[tuple[Tap, str]] = Counter()
         self.tracked: dict[Tap, _Tracked] = {}
-        self.swap = _Swap(self.tracked)
+        self.substitution = _UseTrackedCopy(self.tracked)
 
     def is_due(self, tap: Tap, end: str) -> bool:
         call: Call = getattr(tap.site, end)
@@ -121,7 +123,7 @@ class _Pass:
         tap.sole_input = len(args) == 1 and args[0] is given and not kwargs
         if tap.directions is None:
             return None
-        tracked = self.tracked[tap] = _track(self.swap.current(given), tap.site)
+        tracked = self.tracked[tap] = _track(self.substitution.current(given), tap.site)
         return tree_map(lambda value: tracked.copy if value is given else value, (args, kwargs))
 
     def leave(self, tap: Tap, module: nn.Module, args: Any, output: Any) -> None:
@@ -129,7 +131,7 @@ class _Pass:
             return
         if not hasattr(tap, "inputs"):
             raise InputError(f"The span {tap.site} ends before it starts. Swap its two names.")
-        y = self.swap.current(main_tensor(output, f"the output of {tap.site}"))
+        y = self.substitution.current(main_tensor(output, f"the output of {tap.site}"))
         tap.outputs = y.detach().clone()
         if tap.directions is not None:
             self.differentiate(tap, y, tap.directions(tap.outputs))
@@ -146,7 +148,7 @@ class _Pass:
         if tracked.copy._version:  # the component wrote to its input, and its caller may rely on it
             tracked.original.copy_(tracked.copy)
 
-
+# %% ../../nbs/1_geometry/110_capture.ipynb #0a17ef07
 def _never_ran(tap: Tap) -> InputError:
     call = tap.site.last if hasattr(tap, "inputs") else tap.site.first
     if isinstance(call.module, nn.ModuleList):
@@ -166,13 +168,13 @@ def observe(model: nn.Module, x: ModelInput, taps: Sequence[Tap], *, stop_early:
             stack.enter_context(enter)
             stack.enter_context(last.register_forward_hook(partial(run.leave, tap)))
         if any(tap.site.is_span and tap.directions for tap in taps):
-            stack.enter_context(run.swap)
+            stack.enter_context(run.substitution)
         output = call_model(model, x)
     if run.waiting:
         raise _never_ran(next(tap for tap in taps if tap in run.waiting))
     return output
 
-# %% ../../nbs/1_geometry/110_capture.ipynb #87d0ee7a
+# %% ../../nbs/1_geometry/110_capture.ipynb #bc19357a
 def _is_unambiguous(model: nn.Module, call: Call) -> bool:
     path = call.name.split(".")
     lineage = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
@@ -186,7 +188,7 @@ def listen(model: nn.Module, x: ModelInput, taps: Sequence[Tap]) -> None:
     calls = [call for tap in taps for call in (tap.site.first, tap.site.last)]
     observe(model, x, taps, stop_early=all(_is_unambiguous(model, call) for call in calls))
 
-
+# %% ../../nbs/1_geometry/110_capture.ipynb #67e52429
 def runs_alone(tap: Tap) -> bool:
     """Whether the site's module, called by itself on the tap's inputs, repeats its outputs."""
     if tap.site.is_span or not tap.sole_input or tap.site.first.module._forward_pre_hooks:
@@ -194,7 +196,7 @@ def runs_alone(tap: Tap) -> bool:
     again = main_tensor(call_model(tap.site.first.module, tap.inputs), "the output")
     return torch.equal(again, tap.outputs)
 
-
+# %% ../../nbs/1_geometry/110_capture.ipynb #5b90efb0
 def find_sites(model: nn.Module, component: Any) -> dict[Any, Site]:
     """The site of one component, or of each in a list."""
     names = component if isinstance(component, list | tuple) else [component]
@@ -223,7 +225,10 @@ def capture(model: nn.Module, x: ModelInput, component: str | None = None) -> Ca
 @overload
 def capture(model: nn.Module, x: ModelInput, component: list[str]) -> dict[str, Capture]: ...
 def capture(model: nn.Module, x: ModelInput, component: Any = None) -> Any:
-    """The inputs and outputs of a component. A list of components gives a dict, from one pass."""
+    """The inputs and outputs of a `component` of `model`, on the batch `x`.
+
+    A list of components gives a dict, from one pass.
+    """
     taps = {name: Tap(site) for name, site in find_sites(model, component).items()}
     with borrowed(model):
         listen(model, x, list(taps.values()))

@@ -40,7 +40,7 @@ def _in_the_plane(points: NDArray[Any], method: str, seed: int) -> tuple[NDArray
     plane = TSNE(perplexity=perplexity, random_state=seed).fit_transform(distinct)
     return plane[place.ravel()], ["t-SNE 1", "t-SNE 2"]
 
-
+# %% ../../nbs/1_geometry/107_centroid_plots.ipynb #11564cdc
 def _scatter_classes(ax: Axes, plane: NDArray[Any], labels: NDArray[Any], colours: Any) -> None:
     from matplotlib import colormaps
     from matplotlib.lines import Line2D
@@ -68,9 +68,10 @@ def cloud(
     seed: int = 0,
     ax: Axes | None = None,
 ) -> Axes:
-    """`[n, d]` points or `Rows`, seen by "pca" or "tsne". `colours` maps each label to a colour.
+    """Draw `points`, which are `[n, d]` or `Rows`, on `ax` by the `method` "pca" or "tsne".
 
-    `Rows` bring their own labels. A cloud of over `max_points` points is thinned at random.
+    `labels` has one for each point; `Rows` bring their own. `colours` maps each label to a colour.
+    A cloud of over `max_points` points is thinned at random. `seed` is for that and for t-SNE.
     """
     check_choice("method", method, ["pca", "tsne"])
     rows = as_rows(points, "points", at_least=2)
@@ -93,7 +94,10 @@ def cloud(
 
 # %% ../../nbs/1_geometry/107_centroid_plots.ipynb #98fb2ba0
 def affinity(result: Affinity, *, label: str | None = None, ax: Axes | None = None) -> Axes:
-    """A heat map of `affinity_map`, or a line, named `label`, of `affinity_path` or `affinity`."""
+    """Draw the `result` of `affinity_map` as a heat map on `ax`.
+
+    That of `affinity_path` or `affinity` is a line or dots, which `label` names in the legend.
+    """
     ax, values = axes(ax), result.dimension.cpu()
     places = [place.cpu() for place in result.coordinates.values()]
     name = f"effective dimension of {result.space}\n(lower is more affine)"
@@ -119,7 +123,10 @@ def _as_planes(argument: str, image: Any) -> torch.Tensor:
 
 # %% ../../nbs/1_geometry/107_centroid_plots.ipynb #891363e2
 def saliency(centroid: Any, image: Any = None, *, ax: Axes | None = None) -> Axes:
-    """One `[channels, height, width]` centroid as a heat map, over the model's input if given."""
+    """Draw one `[channels, height, width]` `centroid` as a heat map on `ax`.
+
+    If `image`, the model's input, is given, it shows through in grey.
+    """
     strength = _as_planes("centroid", centroid).norm(dim=0)
     ax, box = axes(ax, 3, 3), (0.0, float(strength.shape[1]), float(strength.shape[0]), 0.0)
     if image is not None:
@@ -133,7 +140,7 @@ def saliency(centroid: Any, image: Any = None, *, ax: Axes | None = None) -> Axe
 
 # %% ../../nbs/1_geometry/107_centroid_plots.ipynb #be0cf56e
 def attribution(scores: Any, *, mark: int | None = None, ax: Axes | None = None) -> Axes:
-    """A histogram of neurons' scores, scaled from 0 to 1, with the neuron `mark` in black."""
+    """A histogram on `ax` of neurons' `scores`, scaled from 0 to 1, with neuron `mark` in black."""
     values = as_points("scores", scores).cpu()
     if values.ndim != 1 or (mark is not None and check_count("mark", mark, 0) >= len(values)):
         raise InputError(

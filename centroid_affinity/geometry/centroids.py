@@ -46,12 +46,12 @@ def direction_for(y: Tensor, x: ModelInput, direction: Any) -> Tensor:
     return v if y.ndim else v[0]
 
 # %% ../../nbs/1_geometry/102_centroids.ipynb #6acddcad
-def _scrambled(v: Tensor, y: Tensor) -> Tensor:
+def _random_direction(v: Tensor, y: Tensor) -> Tensor:
     return v * torch.randn(y.shape, generator=generator(0)).to(y)
 
 
-def _warn_if_vanishing(site: Site, centroid: Tensor, yardstick: Tensor) -> None:
-    size, scale = centroid.double().norm().item(), yardstick.double().norm().item()
+def _warn_if_vanishing(site: Site, centroid: Tensor, reference: Tensor) -> None:
+    size, scale = centroid.double().norm().item(), reference.double().norm().item()
     if size < max(1e-4, 2 * torch.finfo(centroid.dtype).eps) * scale:
         warn(
             f"The centroid of {site} vanishes: it is {size / scale:.0e} of the Jacobian's scale, "
@@ -76,21 +76,21 @@ class CentroidTap:
 
     def _directions(self, y: Tensor) -> list[Tensor]:
         v = direction_for(y, self.x, self.direction)
-        return [v, _scrambled(v, y)] if self.check else [v]
+        return [v, _random_direction(v, y)] if self.check else [v]
 
     def read(self, rows: tuple[Tensor, Tensor] | None = None) -> Tensor:
         """The centroids. An MLP block can be asked for just some (sample, token) `rows`."""
         if self.mlp is None:
-            centroid, *yardstick = self.tap.products
+            centroid, *reference = self.tap.products
         else:
             z, directions = self.tap.inputs, self._directions(self.tap.outputs)
             if rows is not None:
                 z = z[rows]
                 directions = [v.expand_as(self.tap.outputs)[rows] for v in directions]
-            centroid, *yardstick = (self.mlp.pull_back(z, v) for v in directions)
+            centroid, *reference = (self.mlp.pull_back(z, v) for v in directions)
         check_finite(f"the centroids of {self.site}", centroid)
-        if yardstick:
-            _warn_if_vanishing(self.site, centroid, yardstick[0])
+        if reference:
+            _warn_if_vanishing(self.site, centroid, reference[0])
         return centroid
 
 # %% ../../nbs/1_geometry/102_centroids.ipynb #76d612f1
@@ -107,7 +107,9 @@ def centroids(
 ) -> Any:
     """`Jᵀ1` of a component, or `Jᵀ direction`, shaped like the component's input.
 
-    `direction` broadcasts against the component's output. A list of components gives a dict.
+    `x` is a batch for `model`: a tensor, or a mapping of keyword arguments. `component` names a
+    module or a span "first:last"; `None` is the whole model, and a list gives a dict. `direction`
+    broadcasts against the component's output.
     """
     sites = find_sites(model, component)
     with borrowed(model):

@@ -27,7 +27,7 @@ from centroid_affinity.core.errors import (
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/1_geometry/101_component.ipynb #4ce3c63a
+# %% ../../nbs/1_geometry/101_component.ipynb #ba0137c2
 @dataclass(frozen=True)
 class Call:
     """One call of a module. Without an `index`, the module must run exactly once."""
@@ -52,7 +52,7 @@ class Site:
     def __str__(self) -> str:
         return repr(self.name) if self.name else "the model"
 
-
+# %% ../../nbs/1_geometry/101_component.ipynb #4ce3c63a
 def _find_call(model: nn.Module, text: str) -> Call:
     name, at, index = (part.strip() for part in text.partition("@"))
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -96,7 +96,7 @@ def main_tensor(value: Any, what: str) -> Tensor:
         raise InputError(f"There is no tensor in {what}. Choose another component.")
     return found[0]
 
-# %% ../../nbs/1_geometry/101_component.ipynb #13c90c77
+# %% ../../nbs/1_geometry/101_component.ipynb #125fdab8
 ModelInput: TypeAlias = Tensor | Mapping[str, Any]
 
 
@@ -112,7 +112,7 @@ def borrowed(model: nn.Module) -> Iterator[None]:
         for module, training in modes.items():
             module.training = training
 
-
+# %% ../../nbs/1_geometry/101_component.ipynb #bc995045
 def weight_of(model: nn.Module) -> Tensor | None:
     """One of the model's weights, which tells its device and type."""
     tensors = chain(model.parameters(), model.buffers())
@@ -129,6 +129,9 @@ def _copy_for(model: nn.Module, name: str, value: Any) -> Tensor:
         return tensor.clone()
     dtype = weight.dtype if tensor.is_floating_point() else tensor.dtype
     return tensor.to(weight.device, dtype, copy=True)
+
+# %% ../../nbs/1_geometry/101_component.ipynb #13c90c77
+_SHAPE_WORDS = r"\b(shapes?|[sS]izes?|[dD]imensions?|channels?|height|width|to unpack|\dD input)\b"
 
 
 def call_model(model: nn.Module, x: ModelInput) -> Any:
@@ -150,6 +153,3 @@ def call_model(model: nn.Module, x: ModelInput) -> Any:
             raise
         shape = list(main_tensor((args, kwargs), "x").shape)
         raise InputError(f"The model cannot take an input of shape {shape}: {error}") from error
-
-
-_SHAPE_WORDS = r"\b(shapes?|[sS]izes?|[dD]imensions?|channels?|height|width|to unpack|\dD input)\b"

@@ -45,7 +45,7 @@ def _fill_where(h: Tensor, indices: Sequence[Any], value: Tensor, accumulate: bo
     is_plain = is_mask and value.numel() == 1 and not accumulate
     return torch.where(indices[0], value, h) if is_plain else NotImplemented
 
-# %% ../../nbs/1_geometry/123_kinks.ipynb #6bfc3fd0
+# %% ../../nbs/1_geometry/123_kinks.ipynb #b6317823
 def _max_along(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     winner = x.topk(1, dim).indices
     values = x.gather(dim, winner)
@@ -71,7 +71,7 @@ def _min(x: Tensor, *along: Any) -> Any:
     found = _max(-x, *along)
     return (-found[0], found[1]) if along else -found
 
-
+# %% ../../nbs/1_geometry/123_kinks.ipynb #6bfc3fd0
 def _pooled(x: Tensor, windows: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """Max-pool by one `[outputs, places]` table for each pooled dimension."""
     n, places = len(windows), torch.zeros(1, 1, dtype=torch.long)
@@ -113,7 +113,7 @@ def _adaptive_max_pool(x: Tensor, output_size: Sequence[int]) -> tuple[Tensor, T
         windows.append((start + torch.arange(int((last - start).max()) + 1)).minimum(last))
     return _pooled(x, windows)
 
-# %% ../../nbs/1_geometry/123_kinks.ipynb #d04be7fd
+# %% ../../nbs/1_geometry/123_kinks.ipynb #b5fb0297
 def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Any:
     if mean is None or (len(rest) == 3 and rest[0]):
         return NotImplemented
@@ -131,7 +131,7 @@ def _cudnn_batch_norm(x: Tensor, *arguments: Any) -> Any:
     found = _batch_norm(x, *arguments)
     return found if found is NotImplemented else (*found, found[1].byte())
 
-
+# %% ../../nbs/1_geometry/123_kinks.ipynb #d04be7fd
 REWRITES: dict[str, Callable[..., Any]] = {
     "gt": _exceeds,
     "lt": lambda a, b: _exceeds(b, a),

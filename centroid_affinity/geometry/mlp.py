@@ -53,7 +53,7 @@ class Mlp:
         first, *others = (weights @ matrix_of(layer) for weights, layer in terms)
         return sum(others, first)
 
-# %% ../../nbs/1_geometry/111_mlp.ipynb #be23f363
+# %% ../../nbs/1_geometry/111_mlp.ipynb #c59fbdad
 _POINTWISE_LAYERS = (
     *(nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish),
     *(nn.Softplus, nn.Hardswish, nn.Tanh, nn.Sigmoid, nn.Hardtanh, nn.Hardsigmoid),
@@ -79,7 +79,7 @@ def is_linear(module: nn.Module) -> bool:
     is_gpt2s = (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
     return kind is nn.Linear or is_gpt2s
 
-
+# %% ../../nbs/1_geometry/111_mlp.ipynb #cc34b4a5
 def _role(module: nn.Module) -> str | None:
     if is_linear(module):
         return "linear"
@@ -105,8 +105,8 @@ def _trace(block: nn.Module) -> fx.Graph | None:
             graph.erase_node(node)
     return graph
 
-
-def _step(block: nn.Module, node: Any) -> tuple[str, Any, list[Any]]:
+# %% ../../nbs/1_geometry/111_mlp.ipynb #d27bea5c
+def _describe(block: nn.Module, node: Any) -> tuple[str, Any, list[Any]]:
     """What a node does, the callable that does it, and the nodes that it reads."""
     if not isinstance(node, fx.Node):
         return "other", None, []
@@ -121,14 +121,16 @@ def _step(block: nn.Module, node: Any) -> tuple[str, Any, list[Any]]:
     return "product" if is_product else node.op, None, reads
 
 
-def _unfold(block: nn.Module, node: Any) -> tuple[str, list[Any]]:
+def _formula_of(block: nn.Module, node: Any) -> tuple[str, list[Any]]:
     """The formula that ends at `node`, and its callables from the outside in."""
-    role, function, reads = _step(block, node)
-    parts = sorted((_unfold(block, read) for read in reads), key=lambda part: part[0], reverse=True)
+    role, function, reads = _describe(block, node)
+    parts = sorted(
+        (_formula_of(block, read) for read in reads), key=lambda part: part[0], reverse=True
+    )
     functions = [function] * (function is not None) + [f for part in parts for f in part[1]]
     return f"{role}({','.join(part[0] for part in parts)})", functions
 
-
+# %% ../../nbs/1_geometry/111_mlp.ipynb #aea31f2c
 # Each accepted formula, with the number of nodes in a graph that computes it and nothing else.
 _FORMULAS = {
     "linear(pointwise(linear(placeholder())))": 5,
@@ -158,7 +160,7 @@ def find_mlp(site: Site) -> Mlp | None:
     graph = _trace(block)
     if graph is None or len(graph.nodes) not in _FORMULAS.values():
         return None
-    formula, functions = _unfold(block, graph.output_node().args[0])
+    formula, functions = _formula_of(block, graph.output_node().args[0])
     if _FORMULAS.get(formula) != len(graph.nodes):
         return None
     down, activation, *up = functions

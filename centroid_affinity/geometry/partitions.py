@@ -28,13 +28,19 @@ from centroid_affinity.geometry.cutting import (
     tolerances,
     unit_square,
 )
-from .regions import Partition, Plane, as_exact, plane_through
+from centroid_affinity.geometry.regions import (
+    Partition,
+    Plane,
+    as_exact,
+    as_partition,
+    plane_through,
+)
 from .tracing import Program, Step, Value, traced
 
 # %% auto #0
 __all__ = ['partition']
 
-# %% ../../nbs/1_geometry/120_partitions.ipynb #76e7411c
+# %% ../../nbs/1_geometry/120_partitions.ipynb #e8553a5d
 _Values = dict[Value, Tensor]  # each is [regions, 3, ...]
 
 
@@ -49,6 +55,12 @@ def _run(step: Step, values: _Values) -> list[Tensor]:
     results = torch.vmap(on_one)(*(values[value].flatten(0, 1) for value in inputs))
     exact = [y.double() if y.is_floating_point() else y for y in tree_leaves(results)]
     return [y.unflatten(0, (-1, 3)) for y in exact]
+
+# %% ../../nbs/1_geometry/120_partitions.ipynb #76e7411c
+def _signs(pieces: Polygons, h: Tensor) -> list[Tensor]:
+    scores = h.reshape(len(h), 3, -1)
+    is_positive = pieces.centres() @ scores > tolerances(scores[..., None])[:, None]
+    return [is_positive.expand_as(scores).reshape(h.shape)]
 
 
 def _cut(
@@ -75,12 +87,6 @@ def _cut(
         return [h.gather(dim, chosen), chosen]
 
     return pieces, parents, winners
-
-
-def _signs(pieces: Polygons, h: Tensor) -> list[Tensor]:
-    scores = h.reshape(len(h), 3, -1)
-    is_positive = pieces.centres() @ scores > tolerances(scores[..., None])[:, None]
-    return [is_positive.expand_as(scores).reshape(h.shape)]
 
 # %% ../../nbs/1_geometry/120_partitions.ipynb #5f26f848
 @dataclass(frozen=True)
@@ -120,7 +126,7 @@ def _replay(
             done.append((batch.regions, values[program.output].reshape(len(batch.rows), 3, -1)))
     return joined([regions for regions, _ in done]), torch.cat([y for _, y in done]).double()
 
-# %% ../../nbs/1_geometry/120_partitions.ipynb #6588c1cc
+# %% ../../nbs/1_geometry/120_partitions.ipynb #ddfc9d15
 _MOST_NUMBERS = 2**28  # in the affine maps: 2 GiB
 
 
@@ -147,22 +153,29 @@ def _within_cap(program: Program, corners: Tensor, max_regions: int) -> tuple[Po
     with tqdm(desc="Partitioning", unit=" regions", initial=1, leave=False, delay=2) as progress:
         return _replay(program, corners, count)
 
-
-def _check_against(model: nn.Module, until: str | None, found: Partition, like: Tensor) -> None:
+# %% ../../nbs/1_geometry/120_partitions.ipynb #f942eb87
+def _check_against(
+    model: nn.Module,
+    until: str | None,
+    found: Partition,
+    regions: Polygons,
+    outputs: Tensor,
+    like: Tensor,
+) -> None:
     largest = found.areas.topk(min(len(found), 4)).indices
-    ours = (found._regions[largest].centres() @ found._outputs[largest])[:, 0]
+    ours = (regions[largest].centres() @ outputs[largest])[:, 0]
     inputs = found.inputs(found.interior_points[largest]).to(like)
     theirs = torch.stack([capture(model, x[None], until).outputs.flatten() for x in inputs])
     check_finite("the model's outputs", theirs)
     rounding = max(0.01, 16 * torch.finfo(like.dtype).eps)  # GPUs convolve with ten-bit fractions
-    scale = found._outputs[largest].abs().max()
+    scale = outputs[largest].abs().max()
     if (ours - theirs.cpu()).abs().max() > rounding * scale + 100 * torch.finfo(like.dtype).eps:
         raise InputError(
             "The model's outputs differ from those of its recorded operations, so no partition "
             "would be true to it. It may be random, keep state, or compute outside PyTorch."
         )
 
-
+# %% ../../nbs/1_geometry/120_partitions.ipynb #b4ecde30
 def _box(bounds: Any, plane: Plane) -> Tensor:
     if bounds is None and plane.anchors is not None:
         low, high = plane.anchors.aminmax(dim=0)
@@ -181,7 +194,7 @@ def partition(
     until: str | None = None,
     max_regions: int = 100_000,
 ) -> Partition:
-    """The exact linear regions of a piecewise-affine model over a two-dimensional box.
+    """The exact linear regions of a piecewise-affine `model` over a two-dimensional box.
 
     `bounds` is `((left, right), (bottom, top))`, by default from -2 to 2. With three inputs as
     `through`, the box lies in their plane, and by default surrounds them. `until` names a module
@@ -206,6 +219,6 @@ def partition(
             raise
         program = traced(model, x, site.last)
         regions, outputs = _within_cap(program, corners[:, None], max_regions)
-        found = Partition(box, program.layers, plane, regions, outputs)
-        _check_against(model, until, found, x)
+        found = as_partition(box, program.layers, plane, regions, outputs)
+        _check_against(model, until, found, regions, outputs, x)
     return found

@@ -42,12 +42,19 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ['Partition', 'partition']
 
-# %% ../../nbs/1_geometry/121_regions.ipynb #7c7eda57
+# %% ../../nbs/1_geometry/121_regions.ipynb #770df2f9
 def as_exact(argument: str, values: Any) -> Tensor:
     """`values` as a finite float64 tensor on the CPU."""
     tensor = as_tensor(argument, values).to("cpu", torch.float64)
     check_finite(argument, tensor)
     return tensor
+
+
+def _as_places(points: Any) -> Tensor:
+    places = as_exact("points", points)
+    if places.ndim != 2 or places.shape[1] != 2:
+        raise InputError(f"points must have shape [n, 2], not {list(places.shape)}.")
+    return places
 
 
 @dataclass(frozen=True)
@@ -61,7 +68,7 @@ class Plane:
     def inputs(self, points: Tensor) -> Tensor:
         return self.origin + (points @ self.axes.flatten(1)).view(-1, *self.origin.shape)
 
-
+# %% ../../nbs/1_geometry/121_regions.ipynb #7c7eda57
 def plane_through(through: Any) -> Plane:
     """The plane through three inputs, or for `None` the input space of two numbers."""
     if through is None:
@@ -82,8 +89,8 @@ def plane_through(through: Any) -> Plane:
     anchors = torch.cat([places.new_zeros(1, 2), places.T * signs])
     return Plane(origin, (axes * signs).T.reshape(2, *origin.shape), anchors)
 
-# %% ../../nbs/1_geometry/121_regions.ipynb #d97a0573
-_HAIR = 1e-9  # the shortest length that counts, as a share of the box
+# %% ../../nbs/1_geometry/121_regions.ipynb #9d9d3183
+_SHORTEST = 1e-9  # the shortest length that counts, as a share of the box
 
 
 def _inner_sides(polygons: Polygons) -> tuple[Tensor, Tensor, Tensor]:
@@ -93,19 +100,19 @@ def _inner_sides(polygons: Polygons) -> tuple[Tensor, Tensor, Tensor]:
     kept = forward & polygons.is_real & (polygons.labels != BORDER)
     return torch.stack([starts[kept], ends[kept]], 1), polygons.labels[kept], kept.nonzero()[:, 0]
 
-
+# %% ../../nbs/1_geometry/121_regions.ipynb #d97a0573
 def _between_classes(cells: Polygons, classes: Tensor) -> Tensor:
     sides, _, left = _inner_sides(cells)
     found = [sides[:0]]
-    while (long := sides.diff(dim=1).norm(dim=(1, 2)) > 4 * _HAIR).any():
+    while (long := sides.diff(dim=1).norm(dim=(1, 2)) > 4 * _SHORTEST).any():
         sides, left = sides[long], left[long]
         start, along = sides[:, :1], sides.diff(dim=1)
         length = along.norm(dim=2)
         outward = torch.cat([along[..., 1], -along[..., 0]], 1) / length
-        right = holders(cells, (sides.mean(1) + _HAIR * outward).clamp(0, 1))
+        right = holders(cells, (sides.mean(1) + _SHORTEST * outward).clamp(0, 1))
         # The neighbour may share only part of the side. The rest goes round again.
         spokes = cells.points[right] - start
-        is_off = cross(along, spokes).abs() > 4 * _HAIR * length
+        is_off = cross(along, spokes).abs() > 4 * _SHORTEST * length
         shares = (spokes * along).sum(2) / length**2
         low = shares.masked_fill(is_off, torch.inf).amin(1).clamp(min=0)
         high = shares.masked_fill(is_off, -torch.inf).amax(1).clamp(max=1)
@@ -122,7 +129,7 @@ def _between_classes(cells: Polygons, classes: Tensor) -> Tensor:
         sides, left = torch.cat([before, after]), left.repeat(2)
     return torch.cat(found)
 
-
+# %% ../../nbs/1_geometry/121_regions.ipynb #40da50f4
 def _decision_boundary(regions: Polygons, outputs: Tensor) -> Tensor:
     choice, scores = Sign() if outputs.shape[2] == 1 else Largest(), outputs[:, :, None]
     cells, parents = refined(regions, choice, scores, label=0)
@@ -132,52 +139,58 @@ def _decision_boundary(regions: Polygons, outputs: Tensor) -> Tensor:
     is_best = at_centres[:, 0] >= at_centres.amax(2) - tolerance
     return _between_classes(cells, is_best.byte().argmax(1))  # a tie goes to the first class
 
-# %% ../../nbs/1_geometry/121_regions.ipynb #b4e076dc
-@dataclass(frozen=True, eq=False, repr=False)
-class Partition(Result):
-    """The linear regions of a model over the box `bounds`. All tensors are float64, on the CPU.
+# %% ../../nbs/1_geometry/121_regions.ipynb #3e00bfe8
+def _placed(bounds: Tensor, in_square: Tensor) -> Tensor:
+    return bounds[:, 0] + (bounds[:, 1] - bounds[:, 0]) * in_square
 
-    `layers` names the layers that can cut, in the order in which they run.
-    """
+
+def _in_square(bounds: Tensor, points: Any) -> Tensor:
+    places = (_as_places(points) - bounds[:, 0]) / (bounds[:, 1] - bounds[:, 0])
+    if ((places - 0.5).abs() > 0.5 + 1e-6).any():
+        raise InputError(f"Some points lie outside the bounds, {bounds.tolist()}.")
+    return places.clamp(0, 1)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RegionLayout:
+    """Where the regions of a partition lie."""
 
     bounds: Tensor
     layers: list[str]
+    areas: Tensor
+    interior_points: Tensor  # [regions, 2]: the mean of each region's vertices
+    edges: Tensor  # [edges, 2, 2]: the two ends of each segment that separates regions
+    edge_layers: Tensor  # for each edge, the index in `layers` of the first layer that cuts there
+    anchors: Tensor | None  # [3, 2]: where the inputs that fix the plane lie in it
     _plane: Plane
     _regions: Polygons
-    _outputs: Tensor  # [regions, 3, outputs]: each region's map at three corners of the box
 
     def __len__(self) -> int:
         return len(self._regions)
 
     def __repr__(self) -> str:
-        return f"Partition({len(self):,} regions, from {len(self.layers)} layers)"
+        return f"{type(self).__name__}({len(self):,} regions, from {len(self.layers)} layers)"
 
-    @property
-    def _size(self) -> Tensor:
-        return self.bounds[:, 1] - self.bounds[:, 0]
+# %% ../../nbs/1_geometry/121_regions.ipynb #b4e076dc
+@dataclass(frozen=True, eq=False, repr=False)
+class Partition(RegionLayout, Result):
+    """The linear regions of a model over the box `bounds`. All tensors are float64, on the CPU.
 
-    def _placed(self, in_square: Tensor) -> Tensor:
-        return self.bounds[:, 0] + self._size * in_square
+    `layers` names the layers that can cut, in the order in which they run.
+    """
+
+    _outputs: Tensor  # [regions, 3, outputs]
 
     @cached_property
     def polygons(self) -> list[Tensor]:
         """Each region's `[vertices, 2]` outline, anticlockwise."""
-        vertices = self._placed(self._regions.points[self._regions.is_real])
+        vertices = _placed(self.bounds, self._regions.points[self._regions.is_real])
         return list(vertices.split(self._regions.counts.tolist()))
-
-    @cached_property
-    def areas(self) -> Tensor:
-        return self._regions.areas() * self._size.prod()
-
-    @cached_property
-    def interior_points(self) -> Tensor:
-        """`[regions, 2]`: the mean of each region's vertices."""
-        return self._placed(self._regions.centres()[:, 0, 1:])
 
     @cached_property
     def slopes(self) -> Tensor:
         """`[regions, outputs, 2]`: the matrix of each region's affine map."""
-        return (self._outputs[:, 1:] - self._outputs[:, :1]).mT / self._size
+        return (self._outputs[:, 1:] - self._outputs[:, :1]).mT / self.bounds.diff()[:, 0]
 
     @cached_property
     def offsets(self) -> Tensor:
@@ -190,39 +203,21 @@ class Partition(Result):
         return self.slopes.sum(1)
 
     @cached_property
-    def edges(self) -> Tensor:
-        """`[edges, 2, 2]`: the two ends of each segment that separates regions."""
-        return self._placed(_inner_sides(self._regions)[0])
-
-    @cached_property
-    def edge_layers(self) -> Tensor:
-        """For each edge, the index in `layers` of the first layer that cuts along it."""
-        return _inner_sides(self._regions)[1]
-
-    @cached_property
     def boundary(self) -> Tensor:
         """`[segments, 2, 2]`: where the largest output changes, or a single one turns positive."""
         with own_modes(grad=False):
-            return self._placed(_decision_boundary(self._regions, self._outputs))
-
-    @property
-    def anchors(self) -> Tensor | None:
-        """`[3, 2]`: where the inputs that the plane passes through lie in it."""
-        return self._plane.anchors
+            return _placed(self.bounds, _decision_boundary(self._regions, self._outputs))
 
     def inputs(self, points: Any) -> Tensor:
-        """The model's inputs at `[n, 2]` points of the plane."""
+        """The model's inputs at the plane's `[n, 2]` `points`."""
         return self._plane.inputs(_as_places(points))
 
     def locate(self, points: Any) -> Tensor:
-        """The index of the region of each of `[n, 2]` points."""
-        in_square = (_as_places(points) - self.bounds[:, 0]) / self._size
-        if ((in_square - 0.5).abs() > 0.5 + 1e-6).any():
-            raise InputError(f"Some points lie outside the bounds, {self.bounds.tolist()}.")
-        return holders(self._regions, in_square.clamp(0, 1))
+        """The index of the region of each of the `[n, 2]` `points`."""
+        return holders(self._regions, _in_square(self.bounds, points))
 
     def __call__(self, points: Any) -> Tensor:
-        """`[n, outputs]`: each point under its region's affine map."""
+        """`[n, outputs]`: each of the `points` under its region's affine map."""
         region = self.locate(points)
         return (self.slopes[region] * _as_places(points)[:, None]).sum(2) + self.offsets[region]
 
@@ -235,12 +230,24 @@ class Partition(Result):
         frame = pd.DataFrame({name: c.numpy() for name, c in zip(names, columns, strict=True)})
         return frame.rename_axis("region")
 
-# %% ../../nbs/1_geometry/121_regions.ipynb #f9533e10
-def _as_places(points: Any) -> Tensor:
-    places = as_exact("points", points)
-    if places.ndim != 2 or places.shape[1] != 2:
-        raise InputError(f"points must have shape [n, 2], not {list(places.shape)}.")
-    return places
+# %% ../../nbs/1_geometry/121_regions.ipynb #63c9b062
+def as_partition(
+    bounds: Tensor, layers: list[str], plane: Plane, regions: Polygons, outputs: Tensor
+) -> Partition:
+    """The partition whose `regions` of the unit square have these `outputs` at its corners."""
+    edges, edge_layers, _ = _inner_sides(regions)
+    return Partition(
+        bounds,
+        layers,
+        areas=regions.areas() * bounds.diff().prod(),
+        interior_points=_placed(bounds, regions.centres()[:, 0, 1:]),
+        edges=_placed(bounds, edges),
+        edge_layers=edge_layers,
+        anchors=plane.anchors,
+        _plane=plane,
+        _regions=regions,
+        _outputs=outputs,
+    )
 
 # %% ../../nbs/1_geometry/121_regions.ipynb #9b5d3357
 def _fill_by_centroid(ax: Axes, result: Partition) -> None:
@@ -264,9 +271,10 @@ def partition(
     legend: bool = True,
     ax: Axes | None = None,
 ) -> Axes:
-    """The edges of the named `layers`, or of all, and the decision `boundary`.
+    """Draw on `ax` the edges of the named `layers` of `result`, or of all of them.
 
-    With `centroids`, a region's hue is its centroid's direction, and white is a centroid of zero.
+    `boundary` adds the decision boundary, and `legend` names the lines. With `centroids`, a
+    region's hue is its centroid's direction, and white is a centroid of zero.
     """
     from matplotlib import colormaps
     from matplotlib.collections import LineCollection

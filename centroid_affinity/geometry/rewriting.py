@@ -85,7 +85,7 @@ class Intercept(TorchFunctionMode):
             return h.copy_(formula(h.clone(), *settings, **kwargs))
         return formula(h, *settings, **kwargs)
 
-
+# %% ../../nbs/1_geometry/112_rewriting.ipynb #6d3c911f
 @dataclass(eq=False)
 class _Forward:
     """A module's `forward` under a rule. Unlike a closure, it survives `copy.deepcopy`."""
@@ -101,7 +101,7 @@ class _Forward:
         with Intercept(self.rule, self.scope):
             return self.__wrapped__(*args, **kwargs)
 
-# %% ../../nbs/1_geometry/112_rewriting.ipynb #9c9ee82d
+# %% ../../nbs/1_geometry/112_rewriting.ipynb #c7ce6d7d
 def _may_call_activations(module: nn.Module) -> bool:
     home = type(module).__module__
     if "forward" in vars(module) or home == "torch.nn.modules.transformer":
@@ -129,7 +129,7 @@ def _converted(module: nn.Module, rule: Rule, done: dict[nn.Module, nn.Module]) 
             module._modules[name] = _converted(child, rule, done)
     return done.setdefault(module, module)
 
-
+# %% ../../nbs/1_geometry/112_rewriting.ipynb #8283d64a
 def _is_self_contained(model: nn.Module, site: Site) -> bool:
     """Whether the site is a set of modules that belong to nothing else."""
     if site.is_span or site.first.index is not None:
@@ -150,7 +150,7 @@ def _copy_of(model: nn.Module, share: bool) -> nn.Module:
             "Remove what `copy.deepcopy` refuses."
         ) from error
 
-
+# %% ../../nbs/1_geometry/112_rewriting.ipynb #29a3ef1c
 def rewritten(
     model: nn.Module, component: str | None, rule: Rule, *, share: bool = False
 ) -> nn.Module:

@@ -25,6 +25,9 @@ from .rewriting import Intercept, Rule, Scope, rewritten
 __all__ = ['soften', 'harden', 'drift']
 
 # %% ../../nbs/1_geometry/106_softening.ipynb #b7eca41c
+KINKED = {"relu", "leaky_relu", "prelu", "hardtanh", "relu6", "hardsigmoid"}
+
+
 @dataclass(frozen=True)
 class Softening(Rule):
     """Each method is the softened form of the torch function of that name."""
@@ -56,10 +59,7 @@ class Softening(Rule):
         kinds = (nn.ReLU, nn.LeakyReLU, nn.PReLU, nn.Hardtanh, nn.ReLU6, nn.Hardsigmoid)
         return Softened(module, self) if type(module) in kinds else None
 
-
-KINKED = {"relu", "leaky_relu", "prelu", "hardtanh", "relu6", "hardsigmoid"}
-
-
+# %% ../../nbs/1_geometry/106_softening.ipynb #e4898366
 class Softened(Pointwise):
     """An activation with its corners rounded."""
 
@@ -79,8 +79,9 @@ class Softened(Pointwise):
 
 # %% ../../nbs/1_geometry/106_softening.ipynb #565c0cc4
 def soften(model: nn.Module, component: str | None = None, *, sharpness: float = 1.0) -> nn.Module:
-    """A copy of the model whose ReLUs, in `component`, are `GELU(sharpness · h) / sharpness`.
+    """A copy of `model` whose ReLUs are `GELU(sharpness · h) / sharpness`.
 
+    Only `component` changes; `None` is the whole model. A larger `sharpness` stays closer to ReLU.
     Leaky ReLU, PReLU, ReLU6, hardtanh and hardsigmoid are softened too, as modules or functions.
     """
     return rewritten(model, component, Softening(check_number("sharpness", sharpness)))
@@ -108,7 +109,7 @@ class _Hardening(Rule):
 
 # %% ../../nbs/1_geometry/106_softening.ipynb #c0a79daf
 def harden(model: nn.Module, component: str | None = None) -> nn.Module:
-    """A copy of the model whose smooth activations, in `component`, are piecewise affine."""
+    """A copy of `model` whose smooth activations, in `component`, are piecewise affine."""
     return rewritten(model, component, _Hardening())
 
 # %% ../../nbs/1_geometry/106_softening.ipynb #42ceabcd
@@ -123,7 +124,10 @@ def relative_change(before: Tensor, after: Tensor, x: ModelInput) -> float:
 def drift(
     model: nn.Module, changed: nn.Module, x: ModelInput, component: str | None = None
 ) -> float:
-    """How far the output of a component moves from `model` to `changed`, relative to its size."""
+    """How far the output of `component` moves from `model` to `changed`, relative to its size.
+
+    Both models run on the batch `x`.
+    """
     before, after = (capture(net, x, component).outputs for net in (model, changed))
     if before.shape != after.shape:
         raise InputError(

@@ -44,7 +44,7 @@ _FACTORS: dict[str, tuple[int, ...]] = {
 _SHAPE_ONLY = {"empty_like", "zeros_like", "ones_like", "full_like"}
 _SHAPE_ONLY |= {"new_empty", "new_zeros", "new_ones", "new_full"}
 
-
+# %% ../../nbs/1_geometry/124_tracing.ipynb #f2778af4
 @dataclass(frozen=True, eq=False)
 class Value:
     """A tensor that depends on the model's input."""
@@ -80,7 +80,7 @@ class Step:
     def inputs(self) -> list[Value]:
         return [a for a in tree_leaves((self.args, self.kwargs)) if isinstance(a, Value)]
 
-# %% ../../nbs/1_geometry/124_tracing.ipynb #e98f62f0
+# %% ../../nbs/1_geometry/124_tracing.ipynb #e2bcbf4b
 _BRANCHING = "_local_scalar_dense", "equal", "is_nonzero", "nonzero", "index", "index_put"
 
 
@@ -109,7 +109,7 @@ class _Place:
             f"{remedy}; or name an earlier module as `until`, to stop there."
         )
 
-
+# %% ../../nbs/1_geometry/124_tracing.ipynb #1ad58907
 def _slice_scatter(
     whole: Tensor, part: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Tensor:
@@ -117,6 +117,28 @@ def _slice_scatter(
     return whole.slice_scatter(part, dim, *slice(start, end, step).indices(whole.shape[dim]))
 
 
+def _as_step(
+    func: Any, args: Any, kwargs: Any, tensors: list[Tensor], is_sloped: bool, place: int
+) -> Step:
+    """The step that replays an operation whose results were `tensors`."""
+    name = func.overloadpacket.__name__
+    kind = "affine" if not is_sloped or _is_affine(name, args, kwargs) else "refused"
+    if name == "_to_copy" and (tensors[0].is_floating_point() or not is_sloped):
+        dtype = torch.float64 if tensors[0].is_floating_point() else tensors[0].dtype
+        kind, func, kwargs = "affine", Tensor.to, {"dtype": dtype}
+    elif name in ("view", "_unsafe_view", "_reshape_alias") and isinstance(args[1], list):
+        func, args = torch.reshape, args[:2]  # the replay has other strides
+    elif name == "slice_scatter":
+        func = _slice_scatter
+    elif is_sloped and name in ("gt", "topk"):
+        kind = "sign" if name == "gt" else "largest"
+    elif is_sloped and not tensors[0].is_floating_point():
+        kind = "refused"
+    kwargs = {key: value for key, value in kwargs.items() if func is Tensor.to or key != "dtype"}
+    results = [Value(t.numel(), is_sloped and t.is_floating_point()) for t in tensors]
+    return Step(kind, func, args, kwargs, results, place)
+
+# %% ../../nbs/1_geometry/124_tracing.ipynb #dab0acdd
 class _Recorder(TorchDispatchMode):
     def __init__(self, x: Tensor) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -161,29 +183,11 @@ class _Recorder(TorchDispatchMode):
         if not torch.is_tensor(tree_leaves(result)[0]) or name == "nonzero" or is_masked:
             raise self.places[-1].refusal()
         args, kwargs = tree_map(self.stand_in, (args, kwargs))
-        self.note(func, args, kwargs, result, is_sloped)
+        tensors = tree_leaves(result)
+        step = _as_step(func, args, kwargs, tensors, is_sloped, len(self.places) - 1)
+        self.seen |= {id(t): (t, value) for t, value in zip(tensors, step.results, strict=True)}
+        self.steps.append(step)
         return result
-
-    def note(self, func: Any, args: Any, kwargs: Any, result: Any, is_sloped: bool) -> None:
-        name, tensors = func.overloadpacket.__name__, tree_leaves(result)
-        kind = "affine" if not is_sloped or _is_affine(name, args, kwargs) else "refused"
-        if name == "_to_copy" and (tensors[0].is_floating_point() or not is_sloped):
-            dtype = torch.float64 if tensors[0].is_floating_point() else tensors[0].dtype
-            kind, func, kwargs = "affine", Tensor.to, {"dtype": dtype}
-        elif name in ("view", "_unsafe_view", "_reshape_alias") and isinstance(args[1], list):
-            func, args = torch.reshape, args[:2]  # the replay has other strides
-        elif name == "slice_scatter":
-            func = _slice_scatter
-        elif is_sloped and name in ("gt", "topk"):
-            kind = "sign" if name == "gt" else "largest"
-        elif is_sloped and not tensors[0].is_floating_point():
-            kind = "refused"
-        kwargs = {
-            key: value for key, value in kwargs.items() if func is Tensor.to or key != "dtype"
-        }
-        results = [Value(t.numel(), is_sloped and t.is_floating_point()) for t in tensors]
-        self.seen |= {id(t): (t, value) for t, value in zip(tensors, results, strict=True)}
-        self.steps.append(Step(kind, func, args, kwargs, results, len(self.places) - 1))
 
 # %% ../../nbs/1_geometry/124_tracing.ipynb #00729462
 @dataclass(frozen=True)
@@ -221,7 +225,7 @@ def _program(recorder: _Recorder, source: Value, output: Value) -> Program:
     steps = [replace(step, layer=numbers.get(step.layer, -1)) for step in steps]
     return Program(source, output, steps, live, _layer_names([recorder.places[p] for p in cutting]))
 
-
+# %% ../../nbs/1_geometry/124_tracing.ipynb #cfc72242
 class _Reached(Exception):
     """The pass has produced the output, so the rest of the model need not run."""
 

@@ -16,7 +16,7 @@ from scipy.spatial.distance import cdist
 from torchvision.datasets import Imagenette, utils
 
 import centroid_affinity as ca
-from centroid_affinity.experiments import dino_experiment as dino_runs
+from centroid_affinity.experiments import dino_experiment
 
 TINY = {"ks": [2], "seeds": 1, "expansion": 2, "steps": 10, "cls_steps": 10, "probe_tokens": 3}
 CLASSES = ["n01440764", "n03888257"]
@@ -62,7 +62,7 @@ def test_the_class_tokens_scores_follow_their_definitions(run, tiny_vit, photogr
 
 def test_both_spaces_are_probed_on_the_same_few_tokens(run):
     features = ca.load(run[1] / "features")
-    one, other = (dino_runs.Task.of(features[space], 3, seed=0) for space in features.spaces)
+    one, other = (dino_experiment.Task.of(features[space], 3, seed=0) for space in features.spaces)
     assert torch.equal(one.seen.position, other.seen.position) and len(one.train) == 24 * 5
     assert one.seen.sample.unique(return_counts=True)[1].tolist() == [3] * 24
     assert not torch.isin(one.test.sample, one.train.sample).any()
@@ -70,7 +70,7 @@ def test_both_spaces_are_probed_on_the_same_few_tokens(run):
 
 def test_a_second_run_trains_nothing(run, tiny_vit, photographs, monkeypatch):
     result, cache = run
-    monkeypatch.delattr(dino_runs, "fit_sae")
+    monkeypatch.delattr(dino_experiment, "fit_sae")
     options = {"timed_images": 0, "cache": cache, "features": cache / "features"}
     again = ca.experiments.dino(tiny_vit, photographs, **TINY, **options)
     pd.testing.assert_frame_equal(again.to_frame(), result.to_frame())
