@@ -55,9 +55,11 @@ def check_memory(needed: float, device: torch.device, work: str, remedy: str) ->
 
 # %% ../../nbs/0_core/002_devices.ipynb #4218531b
 def _has_bfloat16(device: torch.device) -> bool:
+    from centroid_affinity.core.kernels import cpu_has_bfloat16  # which imports this module
+
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    return torch.cpu._is_avx512_bf16_supported()
+    return cpu_has_bfloat16()
 
 
 def pick_precision(precision: str, device: torch.device) -> str:

@@ -40,8 +40,9 @@ from ..dictionaries.probes import probe_accuracy
 from .overlap import code_overlap, overlap_scores
 from ..features.anatomy import special_tokens
 from ..features.backbones import open_backbone, preparer, weights_fingerprint
-from ..features.extraction import extract, on_device
+from ..features.extraction import Extraction, Request, extract, on_device
 from ..features.store import Features, open_store
+from ..features.tokens import TokenChoice
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -89,23 +90,22 @@ def _saved_atoms(folder: Path) -> str | None:
 
 
 def scored_sae(
-    task: Task, options: dict[str, Any], device: torch.device, folder: Path, store: str
+    task: Task, options: dict[str, Any], device: torch.device, folder: Path, name: str, store: str
 ) -> tuple[Dictionary, dict[str, Any]]:
     """The autoencoder and its scores, from `folder` if the `store` and the `options` match."""
-
-    def train() -> dict[str, Any]:
-        sae = fit_sae(task.train, **options, device=device, out=folder).to(device)
-        quality = evaluate(sae, task.test, device=device)
-        scores = {**vars(quality), "firing": quality.firing.tolist()}
-        return {
-            "atoms": fingerprint(sae.atoms),
-            "scores": {"probe_accuracy": task.probe(sae), **scores},
-        }
-
     places = (torch.stack([rows.sample, rows.position]) for rows in vars(task).values())
     cache = ResultCache(folder / "scores", store, dict(task.train.source), *places)
-    kept = cache.get(options, train, lambda kept: kept["atoms"] == _saved_atoms(folder))
-    return load_dictionary(folder).to(device), kept["scores"]
+    home = folder / f"{name}-{fingerprint(cache.key, options)[:8]}"
+
+    def train() -> dict[str, Any]:
+        sae = fit_sae(task.train, **options, device=device, out=home).to(device)
+        quality = evaluate(sae, task.test, device=device)
+        scores = {"probe_accuracy": task.probe(sae), **vars(quality)}
+        scores["firing"] = quality.firing.tolist()
+        return {"atoms": fingerprint(sae.atoms), "scores": scores}
+
+    kept = cache.get(options, train, lambda kept: kept["atoms"] == _saved_atoms(home))
+    return load_dictionary(home).to(device), kept["scores"]
 
 # %% ../../nbs/8_experiments/820_dino_experiment.ipynb #f51b44ca
 SPACES = ("activations", "centroids")
@@ -153,7 +153,7 @@ def _timings(model: Any, data: Data, images: int, **options: Any) -> pd.DataFram
 
 # %% ../../nbs/8_experiments/820_dino_experiment.ipynb #f3b8090a
 class _Extractor:
-    """A vision transformer and its images. `options` go to every call of `extract`."""
+    """A vision transformer and its images. `options` are `precision`, `device` and `seed`."""
 
     def __init__(self, model: Any, data: Any, transform: Any, **options: Any) -> None:
         self.model, self.data, self.transform, self.options = model, data, transform, options
@@ -165,14 +165,15 @@ class _Extractor:
             raise InputError("The probes need at least two classes. Put each in its own subfolder.")
         self.prepare = preparer(backbone, transform, self.images.load(0))
 
-    def features(self, given: PathLike | None, per_class: int | None, out: Path) -> Features:
+    def features(self, given: PathLike | None, per_class: int | None, cache: Path) -> Features:
         if given is not None:
             return _given_store(given, self.backbone.model)
-        data = self.data
+        data, seed, precision = self.data, self.options["seed"], self.options["precision"]
         if per_class is not None:
-            data = _few_per_class(self.images, per_class, self.options["seed"])
-        options = {"tokens": "all", "transform": self.transform, **self.options}
-        return extract(self.model, data, out=out, **options)
+            data = _few_per_class(self.images, per_class, seed)
+        tokens = TokenChoice("all", seed=seed)
+        request = Request(None, SPACES, tokens, None, self.transform, precision)
+        return Extraction(self.model, data, request, self.options["device"]).run(cache)
 
     def timings(self, images: int, component: str | None) -> pd.DataFrame:
         net = on_device(self.backbone.model, self.options["device"])
@@ -313,13 +314,14 @@ def _run_grid(
     setting = _setting(grid, extractor, features, tasks)
     found = _Measurements(tasks["cls", SPACES[0]].train, setting["k"], grid.seeds[0])
     store = fingerprint((features.folder / "features.json").read_bytes())
-    precision, device = extractor.options["precision"], extractor.options["device"]
+    device = extractor.options["device"]
+    precision = pick_precision(extractor.options["precision"], device)
     runs = tqdm([*product(grid.seeds, grid.ks, tasks)], "Autoencoders", leave=False)
     for seed, k, (tokens, space) in runs:
         options = {**grid.sizes[tokens], "k": k, "precision": precision, "seed": seed}
-        task, home = tasks[tokens, space], folder / f"{tokens}-{space}-k{k}-seed{seed}"
+        task, name = tasks[tokens, space], f"{tokens}-{space}-k{k}-seed{seed}"
         run = {"tokens": tokens, "space": space, "k": k, "seed": seed}
-        found.add(run, task, *scored_sae(task, options, device, home, store))
+        found.add(run, task, *scored_sae(task, options, device, folder, name, store))
     baselines = [(*key, task.probe()) for key, task in tasks.items()]
     return DinoResult(
         setting,
@@ -376,7 +378,7 @@ def dino(
         if features is not None:
             raise InputError("images_per_class cannot thin stored features. Leave one of them out.")
     where = pick_device(device)
-    precision = pick_precision(precision, where)
+    pick_precision(precision, where)  # refuses a wrong one before the model loads
     extractor = _Extractor(model, data, transform, precision=precision, device=where, seed=seed)
     with tempfile.TemporaryDirectory() as scratch:
         folder = make_folder(scratch if cache is None else cache)

@@ -166,7 +166,9 @@ def rewritten(
         return model
     scope = Scope(site)
     for module in filter(_may_call_activations, list(model.modules())):
-        stand_in = None if module._parameters else rule.module(copy.copy(module))
+        stand_in = (
+            None if list(module.parameters(recurse=False)) else rule.module(copy.copy(module))
+        )
         _intercepting(module, rule, scope, stand_in)
     scope.attach(model)
     return model

@@ -49,7 +49,7 @@ def test_the_class_tokens_scores_follow_their_definitions(run, tiny_vit, photogr
     rows = {space: stored[space][stored[space].position == 0] for space in stored.spaces}
     assert np.allclose(rows["activations"], features["activations"], atol=0.01)
     train, test = (rows["centroids"].split(name) for name in ("train", "val"))
-    sae = ca.load(cache / "saes/cls-centroids-k2-seed0")
+    sae = ca.load(next(cache.glob("saes/cls-centroids-k2-seed0-*")))
     active, patterns = sae.encode(train) > 0, rows["activations"].split("train").tensor() > 0
     shared, alike = (1 - cdist(sets, sets, "jaccard") for sets in (active, patterns))
     pairs = (shared > 0) & ~np.eye(len(train), dtype=bool)  # so few images are all queries
@@ -74,6 +74,17 @@ def test_a_second_run_trains_nothing(run, tiny_vit, photographs, monkeypatch):
     options = {"timed_images": 0, "cache": cache, "features": cache / "features"}
     again = ca.experiments.dino(tiny_vit, photographs, **TINY, **options)
     pd.testing.assert_frame_equal(again.to_frame(), result.to_frame())
+
+
+def test_a_trial_with_other_settings_costs_the_cache_nothing(
+    tiny_vit, photographs, tmp_path, monkeypatch
+):
+    options = {**TINY, "timed_images": 0, "cache": tmp_path}
+    first = ca.experiments.dino(tiny_vit, photographs, **options)
+    ca.experiments.dino(tiny_vit, photographs, **options | {"steps": 2, "images_per_class": 4})
+    monkeypatch.delattr(dino_experiment, "fit_sae")
+    again = ca.experiments.dino(tiny_vit, photographs, **options)
+    pd.testing.assert_frame_equal(again.to_frame(), first.to_frame())
 
 
 def test_refusals(run, tiny_vit, photographs):
