@@ -2,10 +2,11 @@ PYTHON ?= python3
 OUT ?= out
 BIN := .venv/bin
 PEERS := .venv-peers/bin
+OLDEST := .venv-oldest/bin
 BIOME := npx --yes @biomejs/biome@2.6.12
 METADATA := settings.ini setup.py pyproject.toml
 
-.PHONY: report test lab export bench docs
+.PHONY: report test quick oldest lab export bench docs
 
 report: .venv/.installed  ## run the audit on the embedded digits
 	$(BIN)/centroid-affinity report audit -o "$(OUT)"
@@ -16,6 +17,13 @@ test: .venv/.installed-dev  ## lint, type-check, and run every notebook and test
 	$(BIOME) lint --error-on-warnings centroid_affinity/assets
 	$(BIN)/mypy
 	$(BIN)/pytest -n 2 --dist worksteal
+
+quick: .venv/.installed-dev  ## the tests marked quick, which take about a minute
+	$(BIN)/pytest -n 2 --dist worksteal -m quick
+
+oldest: .venv-oldest/.installed  ## the audit and the quick tests, on the lowest versions allowed
+	$(OLDEST)/centroid-affinity report audit -o .venv-oldest/audit
+	$(OLDEST)/pytest -n 2 --dist worksteal -m quick
 
 lab: .venv/.installed-dev .venv/.installed-lab  ## open the notebooks
 	$(BIN)/jupyter lab nbs
@@ -50,4 +58,11 @@ $(BIN)/python:
 .venv-peers/.installed: $(METADATA)
 	$(PYTHON) -m venv .venv-peers
 	$(PEERS)/python -m pip install --quiet -e ".[peers]"
+	touch $@
+
+# uv takes the lowest version of each requirement in settings.ini, and the newest of all else.
+.venv-oldest/.installed: $(METADATA) | .venv/.installed-dev
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-oldest
+	$(BIN)/uv pip install --quiet --python $(OLDEST)/python --resolution lowest-direct -e .
+	$(BIN)/uv pip install --quiet --python $(OLDEST)/python pytest pytest-xdist
 	touch $@

@@ -1,4 +1,5 @@
 import os
+import re
 from pathlib import Path
 
 import matplotlib
@@ -12,6 +13,18 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
     threadpool_limits(1)
+
+# `make quick`: every lesson before the experiments, and the promises about files and names.
+QUICK = [
+    r"test_notebooks.py::test_notebook\[[0-7]\d\d_",
+    r"test_(public_api|stored|run_folder).py",
+    r"test_structure.py::(?!test_the_readme)",
+]
+
+
+def pytest_itemcollected(item):
+    if any(re.search(pattern, item.nodeid) for pattern in QUICK):
+        item.add_marker("quick")
 
 
 @pytest.fixture(scope="session")
