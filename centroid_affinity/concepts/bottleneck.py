@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -21,16 +21,162 @@ from centroid_affinity.core.errors import (
     as_tensor,
     check_choice,
     check_count,
+    some,
 )
 from ..core.results import Result
 from ..core.rows import Matrix, Rows, as_rows, gathered, samples_of
 from ..data.joining import Targets, join_rows
+from ..dictionaries.probes import check_shared_classes, class_names, match_classes
 
 if TYPE_CHECKING:
     import pandas as pd
 
 # %% auto #0
 __all__ = ['Explanation', 'ConceptBottleneck']
+
+# %% ../../nbs/6_concepts/601_bottleneck.ipynb #ee809e8a
+def zero_layer(inputs: int, outputs: int) -> nn.Linear:
+    """A linear layer of zeros, with these numbers of `inputs` and `outputs`."""
+    layer = nn.Linear(inputs, outputs, device="meta").to_empty(device="cpu")
+    nn.init.zeros_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+class BottleneckLayers(Dictionary):
+    """A concept layer and a class layer. `mean_codes` is each concept's mean in training."""
+
+    stored_as: ClassVar[Mapping[str, str]] = {
+        "mean": "_mean",
+        "scale": "_scale",
+        "mean_codes": "_usual",
+        "concept_layer": "_concepts",
+        "class_layer": "_classes",
+    }
+    presence_threshold = 0.5  # 0 in variants whose codes are strengths and not probabilities
+    mean: Tensor
+    scale: Tensor
+    mean_codes: Tensor
+
+    def __init__(self, width: int, names: Sequence[str], n_classes: int, **settings: Any) -> None:
+        super().__init__(width=width, names=list(names), n_classes=n_classes, **settings)
+        self.names = list(names)
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("scale", torch.ones(width))
+        self.register_buffer("mean_codes", torch.full((len(names),), 0.5))
+        self.concept_layer = zero_layer(width, len(names))
+        self.class_layer = zero_layer(len(names), n_classes)
+
+    def standardise(self, x: Tensor) -> Tensor:
+        """The rows `x` in the layers' own units."""
+        return (x - self.mean) / self.scale
+
+    def concept_logits(self, x: Tensor) -> Tensor:
+        """Each concept's log-odds in the batch `x`."""
+        logits: Tensor = self.concept_layer(self.standardise(x))
+        return logits
+
+    def encode_batch(self, x: Tensor) -> Tensor:
+        return self.concept_logits(x).sigmoid()
+
+    def class_logits(self, codes: Tensor, x: Tensor) -> Tensor:
+        """The class layer's outputs for `codes`. Only a residual path reads the rows `x`."""
+        logits: Tensor = self.class_layer(codes)
+        return logits
+
+# %% ../../nbs/6_concepts/601_bottleneck.ipynb #d3556023
+def indexed_batches(cbm: Dictionary, rows: Rows) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """The indices of a batch of `rows`, its values, and its codes under `cbm`."""
+    check_rows(cbm, rows)
+    start = 0
+    for x, codes in encoded_batches(cbm, rows):
+        yield torch.arange(start, start + len(x)), x, codes
+        start += len(x)
+
+# %% ../../nbs/6_concepts/601_bottleneck.ipynb #22315c33
+def _renumbered(cbm: Dictionary, rows: Rows) -> tuple[Tensor, list[str]]:
+    """Each named training class's number among these rows, and the name of each number."""
+    trained, given = cbm.settings.get("classes", []), rows.classes
+    places = match_classes(trained, given)
+    lacking = [name for name, place in zip(trained, places, strict=True) if place >= len(given)]
+    if len(lacking) == len(trained):
+        return torch.arange(len(trained)), list(trained)
+    return torch.tensor(places), given + lacking
+
+
+def output_labels(cbm: Dictionary, rows: Rows) -> Tensor:
+    """The label that each output of `cbm` has among these `rows`."""
+    labels = torch.tensor(cbm.settings.get("labels") or range(cbm.settings["n_classes"]))
+    numbers, names = _renumbered(cbm, rows)
+    return numbers[labels] if names else labels
+
+
+def true_labels(cbm: Dictionary, rows: Rows, labels: Any) -> Tensor:
+    """The `labels` of `rows`, in the numbers that `cbm` predicts for them."""
+    values, (numbers, names) = as_labels("labels", labels, len(rows)), _renumbered(cbm, rows)
+    if names and class_names(rows, values):
+        check_shared_classes(cbm.settings["classes"], rows.classes)
+        return values
+    highest = len(numbers) - 1 if names else int(output_labels(cbm, rows).max())
+    if values.max() > highest:
+        raise InputError(f"labels go up to {int(values.max())}, and the model's to {highest}.")
+    return numbers[values] if names else values
+
+# %% ../../nbs/6_concepts/601_bottleneck.ipynb #ce923327
+def _from_mapping(values: Mapping[Any, Any], n: int) -> Targets:
+    columns = [as_tensor(f"concepts[{k!r}]", v).cpu().float() for k, v in values.items()]
+    if any(c.shape not in ((), (n,)) or ((c < 0) | c.isinf()).any() for c in columns):
+        raise InputError(f"Give each concept one value from 0 up, or one for each of {n} rows.")
+    table = torch.stack([c.expand(n) for c in columns], 1) if columns else torch.empty(n, 0)
+    return Targets([str(name) for name in values], table, torch.arange(n))
+
+
+def set_values(cbm: BottleneckLayers, concepts: Any, rows: Rows, labels: Tensor | None) -> Targets:
+    """The `concepts` given for `rows` with these `labels`, in the columns of `cbm`."""
+    import pandas as pd
+
+    is_table = isinstance(concepts, pd.DataFrame)
+    if is_table and labels is None and samples_of(rows) is None:
+        raise InputError(
+            "A plain array has no class or file names to join a table by. Give concepts as an "
+            "[n, m] array, or as {name: value}."
+        )
+    if isinstance(concepts, Mapping):
+        given = _from_mapping(concepts, len(rows))
+    else:
+        given = join_rows(concepts, rows, rows.labels if labels is None else labels)
+    if cbm.presence_threshold and (given.table > 1).any():
+        raise InputError("This model's concepts are probabilities. Give values between 0 and 1.")
+    if not is_table and not isinstance(concepts, Mapping):
+        if len(given.names) != len(cbm.names):
+            raise InputError(f"concepts has {len(given.names)} columns, not {len(cbm.names)}.")
+        return given
+    place = {name: index for index, name in enumerate(cbm.names)}
+    table = torch.full((len(given.table), len(place)), torch.nan)
+    for name, column in zip(given.names, given.table.T, strict=True):
+        check_choice("concept", name, place)
+        table[:, place[name]] = column
+    return Targets(cbm.names, table, given.index)
+
+# %% ../../nbs/6_concepts/601_bottleneck.ipynb #1fefda26
+def _output_probabilities(cbm: BottleneckLayers, rows: Rows, concepts: Any) -> Tensor:
+    def parts() -> Iterator[Tensor]:
+        given = None if concepts is None else set_values(cbm, concepts, rows, None)
+        for index, batch, codes in indexed_batches(cbm, rows):
+            values = codes if given is None else given.of(index).to(codes)
+            logits = cbm.class_logits(codes.where(values.isnan(), values), batch)
+            yield logits.softmax(1).to(rows.device)
+
+    with own_modes(grad=False):
+        return gathered(parts(), len(rows))
+
+
+def check_probabilities(cbm: BottleneckLayers) -> None:
+    """Refuse a `cbm` whose codes cannot be compared with true concepts."""
+    if not cbm.presence_threshold:
+        raise InputError(
+            f"A {cbm.kind} model's codes are strengths, not probabilities. Use encode or explain."
+        )
 
 # %% ../../nbs/6_concepts/601_bottleneck.ipynb #34dbd280
 @dataclass(frozen=True)
@@ -62,160 +208,84 @@ class Explanation(Result):
         }
         return pd.DataFrame(columns)
 
-# %% ../../nbs/6_concepts/601_bottleneck.ipynb #ce923327
-def _from_mapping(values: Mapping[Any, Any], n: int) -> Targets:
-    columns = [as_tensor(f"concepts[{k!r}]", v).cpu().float() for k, v in values.items()]
-    if any(c.shape not in ((), (n,)) or ((c < 0) | c.isinf()).any() for c in columns):
-        raise InputError(f"Give each concept one value from 0 up, or one for each of {n} rows.")
-    table = torch.stack([c.expand(n) for c in columns], 1) if columns else torch.empty(n, 0)
-    return Targets([str(name) for name in values], table, torch.arange(n))
+# %% ../../nbs/6_concepts/601_bottleneck.ipynb #07af497d
+def _explain_batch(cbm: BottleneckLayers, codes: Tensor, x: Tensor, output: Tensor) -> list[Tensor]:
+    def score(values: Tensor) -> Tensor:
+        logits = cbm.class_logits(values, x)
+        return logits.gather(1, output[:, None])[:, 0] - logits.mean(1)
+
+    usual = cbm.mean_codes.expand_as(codes)
+    midway = ((codes + usual) / 2).requires_grad_()
+    (slopes,) = torch.autograd.grad(score(midway).sum(), midway)
+    return [output, score(codes), score(usual), codes, (codes - usual) * slopes]
 
 
-def set_values(cbm: ConceptBottleneck, concepts: Any, rows: Rows, labels: Tensor | None) -> Targets:
-    """The values that a user gives for the rows, with a column for each of the model's concepts."""
-    is_table = hasattr(concepts, "columns")
-    if is_table and labels is None and samples_of(rows) is None:
-        raise InputError(
-            "A plain array has no class or file names to join a table by. Give concepts as an "
-            "[n, m] array, or as {name: value}."
-        )
-    if isinstance(concepts, Mapping):
-        given = _from_mapping(concepts, len(rows))
-    else:
-        given = join_rows(concepts, rows, rows.labels if labels is None else labels)
-    if cbm.presence_threshold and (given.table > 1).any():
-        raise InputError("This model's concepts are probabilities. Give values between 0 and 1.")
-    if not is_table and not isinstance(concepts, Mapping):
-        if len(given.names) != len(cbm.names):
-            raise InputError(f"concepts has {len(given.names)} columns, not {len(cbm.names)}.")
-        return given
-    place = {name: index for index, name in enumerate(cbm.names)}
-    table = torch.full((len(given.table), len(place)), torch.nan)
-    for name, column in zip(given.names, given.table.T, strict=True):
-        check_choice("concept", name, place)
-        table[:, place[name]] = column
-    return Targets(cbm.names, table, given.index)
+def _outputs_for(labels: Tensor, known: Tensor) -> Tensor:
+    if unseen := labels[~torch.isin(labels, known)].unique().tolist():
+        raise InputError(f"labels has {some(unseen)}, and the model was trained on no such class.")
+    ordered, order = known.sort()
+    return order[torch.searchsorted(ordered, labels.contiguous())]
 
 
-def entropy(probabilities: Tensor) -> Tensor:
-    """The entropy of each yes-or-no probability, in bits."""
-    nats: Tensor = torch.special.entr(probabilities) + torch.special.entr(1 - probabilities)
-    return nats / math.log(2)
+def _explain(cbm: BottleneckLayers, rows: Rows, labels: Any) -> Explanation:
+    known, parts = output_labels(cbm, rows), []
+    asked = None if labels is None else _outputs_for(as_labels("labels", labels, len(rows)), known)
+    with own_modes(grad=True):
+        for index, batch, codes in indexed_batches(cbm, rows):
+            predicted = cbm.class_logits(codes, batch).argmax(1)
+            chosen = predicted if asked is None else asked[index].to(codes.device)
+            parts.append([t.to(rows.device) for t in _explain_batch(cbm, codes, batch, chosen)])
+    outputs, *others = (torch.cat(part).detach() for part in zip(*parts, strict=True))
+    return Explanation(cbm.names, known.to(rows.device)[outputs], *others)
 
-# %% ../../nbs/6_concepts/601_bottleneck.ipynb #4b4771b4
-class ConceptBottleneck(Dictionary):
+# %% ../../nbs/6_concepts/601_bottleneck.ipynb #4211faf4
+class ConceptBottleneck(BottleneckLayers):
     """A dictionary of named concepts, with a classifier on its codes."""
 
     names: list[str]
     kind = "joint"
     format_name = "cbm/joint"
-    presence_threshold = 0.5  # 0 in variants whose codes are strengths and not probabilities
-    _mean: Tensor
-    _scale: Tensor
-    _usual: Tensor
-
-    def __init__(self, width: int, names: Sequence[str], n_classes: int, **settings: Any) -> None:
-        super().__init__(width=width, names=list(names), n_classes=n_classes, **settings)
-        self.names = list(names)
-        self.register_buffer("_mean", torch.zeros(width))
-        self.register_buffer("_scale", torch.ones(width))
-        self.register_buffer("_usual", torch.full((len(names),), 0.5))
-        self._concepts = zero_layer(width, len(names))
-        self._classes = zero_layer(len(names), n_classes)
 
     @property
     def atoms(self) -> Tensor:
-        return self._concepts.weight.detach() / self._scale
+        return self.concept_layer.weight.detach() / self.scale
 
-    def _standard(self, x: Tensor) -> Tensor:
-        return (x - self._mean) / self._scale
+    @property
+    def _usual(self) -> Tensor:
+        return self.mean_codes
 
-    def _logits(self, x: Tensor) -> Tensor:
-        logits: Tensor = self._concepts(self._standard(x))
-        return logits
-
-    def encode_batch(self, x: Tensor) -> Tensor:
-        return self._logits(x).sigmoid()
-
-    def _class_logits(self, codes: Tensor, x: Tensor) -> Tensor:
-        logits: Tensor = self._classes(codes)
-        return logits
-
-    def _batches(self, rows: Rows) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """The indices of some rows, their values and their codes."""
-        check_rows(self, rows)
-        start = 0
-        for x, codes in encoded_batches(self, rows):
-            yield torch.arange(start, start + len(x)), x, codes
-            start += len(x)
+    def classes_for(self, x: Matrix) -> list[str] | list[int]:
+        """The class of each column of `predict_proba` for `x`: its name, or if none its label."""
+        rows = as_rows(x)
+        return _renumbered(self, rows)[1] or output_labels(self, rows).tolist()
 
     def predict_proba(self, x: Matrix, concepts: Any = None) -> Tensor:
-        """Each row's probability for each class.
+        """The probability of each row of `x` for each class that `classes_for` lists.
 
         `concepts` overrides the predicted concepts. It is `{name: value}`, an `[n, m]` array with
         NaN for those to leave, or a table that is joined to `Rows` by class or file.
         """
-        rows = as_rows(x)
-
-        def parts() -> Iterator[Tensor]:
-            given = None if concepts is None else set_values(self, concepts, rows, None)
-            for index, batch, codes in self._batches(rows):
-                values = codes if given is None else given.of(index).to(codes)
-                logits = self._class_logits(codes.where(values.isnan(), values), batch)
-                yield logits.softmax(1).to(rows.device)
-
-        with own_modes(grad=False):
-            return gathered(parts(), len(rows))
+        found = _output_probabilities(self, rows := as_rows(x), concepts)
+        if not (names := _renumbered(self, rows)[1]):
+            return found
+        columns = output_labels(self, rows).to(rows.device)
+        return found.new_zeros(len(rows), len(names)).index_copy_(1, columns, found)
 
     def predict(self, x: Matrix, concepts: Any = None) -> Tensor:
-        """Each row's most probable class, with `concepts` as in `predict_proba`."""
-        return self.predict_proba(x, concepts).argmax(1)
+        """The most probable label of each row of `x`, with `concepts` as in `predict_proba`.
+
+        Classes are matched by name, so for `Rows` the result compares with their `labels`.
+        """
+        found = _output_probabilities(self, rows := as_rows(x), concepts)
+        return output_labels(self, rows).to(rows.device)[found.argmax(1)]
 
     def uncertainty(self, x: Matrix) -> Tensor:
-        """The entropy of each predicted concept in bits, `[n, m]`: 0 is sure, 1 is a toss-up."""
+        """The entropy in bits of each concept in each row of `x`: 0 is sure, 1 is a toss-up."""
         check_probabilities(self)
-        return entropy(self.encode(x))
+        present = self.encode(x)
+        nats: Tensor = torch.special.entr(present) + torch.special.entr(1 - present)
+        return nats / math.log(2)
 
     def explain(self, x: Matrix, labels: Any = None) -> Explanation:
-        """How much each concept adds to each row's predicted class, or to its class in `labels`."""
-        rows, parts = as_rows(x, at_least=1), []
-        asked = None if labels is None else class_labels(self, labels, len(rows))
-        with own_modes(grad=True):
-            for index, batch, codes in self._batches(rows):
-                predicted = self._class_logits(codes, batch).argmax(1)
-                chosen = predicted if asked is None else asked[index].to(codes.device)
-                parts.append([t.to(rows.device) for t in self._explain(codes, batch, chosen)])
-        return Explanation(self.names, *(torch.cat(p).detach() for p in zip(*parts, strict=True)))
-
-    def _explain(self, codes: Tensor, x: Tensor, labels: Tensor) -> list[Tensor]:
-        def score(values: Tensor) -> Tensor:
-            logits = self._class_logits(values, x)
-            return logits.gather(1, labels[:, None])[:, 0] - logits.mean(1)
-
-        usual, midway = self._usual.expand_as(codes), ((codes + self._usual) / 2).requires_grad_()
-        (slopes,) = torch.autograd.grad(score(midway).sum(), midway)
-        return [labels, score(codes), score(usual), codes, (codes - usual) * slopes]
-
-# %% ../../nbs/6_concepts/601_bottleneck.ipynb #3f95acb9
-def zero_layer(inputs: int, outputs: int) -> nn.Linear:
-    """A linear layer of zeros. Random weights would stay in the atoms, and mean nothing."""
-    layer = nn.Linear(inputs, outputs, device="meta").to_empty(device="cpu")
-    nn.init.zeros_(layer.weight)
-    nn.init.zeros_(layer.bias)
-    return layer
-
-
-def class_labels(cbm: ConceptBottleneck, labels: Any, n: int) -> Tensor:
-    """Labels that the model knows."""
-    values, known = as_labels("labels", labels, n), cbm.settings["n_classes"]
-    if values.max() >= known:
-        raise InputError(f"labels go up to {int(values.max())}, but the model has {known} classes.")
-    return values
-
-
-def check_probabilities(cbm: ConceptBottleneck) -> None:
-    """Refuse a model whose codes cannot be compared with true concepts."""
-    if not cbm.presence_threshold:
-        raise InputError(
-            f"A {cbm.kind} model's codes are strengths, not probabilities. Use encode or explain."
-        )
+        """What each concept adds to the predicted class of each row of `x`, or to its `labels`."""
+        return _explain(self, as_rows(x, at_least=1), labels)

@@ -15,8 +15,10 @@ from torch import Tensor
 from centroid_affinity.concepts.bottleneck import (
     ConceptBottleneck,
     check_probabilities,
-    class_labels,
+    indexed_batches,
+    output_labels,
     set_values,
+    true_labels,
 )
 from ..core.devices import Device, generator, own_modes
 from ..core.dictionary import placed
@@ -46,12 +48,13 @@ class BottleneckScores(Result):
         return self._concepts.copy()
 
 # %% ../../nbs/6_concepts/605_interventions.ipynb #b06697c3
-def check_bottleneck(cbm: object) -> None:
+def _check_bottleneck(cbm: object) -> None:
     if not isinstance(cbm, ConceptBottleneck):
         raise InputTypeError(f"cbm must come from fit_cbm or fit_word_cbm, not {type(cbm)}.")
 
 
 def score_concept(guesses: Tensor, values: Tensor) -> tuple[float, float, int, int]:
+    """AUC and F1 of `guesses` against true `values`, and the counts of present and known rows."""
     from sklearn.metrics import roc_auc_score
 
     guesses, truth = guesses[~values.isnan()], values[~values.isnan()] >= 0.5
@@ -65,15 +68,18 @@ def score_concept(guesses: Tensor, values: Tensor) -> tuple[float, float, int, i
 def evaluate_cbm(
     cbm: ConceptBottleneck, x: Matrix, labels: Any, concepts: Any = None, *, device: Device = None
 ) -> BottleneckScores:
-    """The class `accuracy` on the rows of `x`, and with true `concepts` the mean `auc` and `f1`.
+    """The `accuracy` of `cbm` on the rows of `x`, and with true `concepts` the mean `auc` and `f1`.
+
+    `labels` gives each row's class. If they are `x.labels`, classes are matched to the model's by
+    name. `device` is where the model runs, by default a GPU if there is one.
 
     `to_frame()` scores each concept. One that is always or never present in these rows gets NaN.
     """
     import pandas as pd
 
-    check_bottleneck(cbm)
+    _check_bottleneck(cbm)
     cbm, rows, lines = placed(cbm, device), as_rows(x, at_least=1), {}
-    y = class_labels(cbm, labels, len(rows))
+    y = true_labels(cbm, rows, labels)
     if concepts is not None:
         check_probabilities(cbm)
         truth = set_values(cbm, concepts, rows, y).of(torch.arange(len(rows)))
@@ -89,27 +95,30 @@ ORDERS = ("random", "uncertainty")
 
 
 def even_counts(n_concepts: int) -> list[int]:
-    """From none of the concepts to all of them, in up to twenty steps."""
+    """From none of `n_concepts` to all of them, in up to twenty steps."""
     return sorted({round(step * n_concepts / 20) for step in range(21)})
 
 
 def corrected_classes(
     cbm: ConceptBottleneck, rows: Rows, truth: Targets, order: str, counts: list[int], seed: int
 ) -> Tensor:
-    """Each row's predicted class after each number of corrections, `[counts, rows]`."""
+    """The label that `cbm` predicts after each of the `counts` of corrections, `[counts, rows]`.
+
+    The concepts of `rows` are set to `truth` in this `order`. `seed` decides a random one.
+    """
     draw, parts = generator(seed), []
     with own_modes(grad=False):
-        for index, x, codes in cbm._batches(rows):
+        for index, x, codes in indexed_batches(cbm, rows):
             values = truth.of(index).to(codes)
             if order == "random":
                 wait = torch.rand(codes.shape, generator=draw).to(codes)
             else:  # logits still differ where probabilities have rounded to 1
-                wait = cbm._logits(x).abs()
+                wait = cbm.concept_logits(x).abs()
             turn = wait.masked_fill(values.isnan(), torch.inf).argsort(stable=True).argsort()
             values = values.where(~values.isnan(), codes)
-            logits = (cbm._class_logits(values.where(turn < n, codes), x) for n in counts)
+            logits = (cbm.class_logits(values.where(turn < n, codes), x) for n in counts)
             parts.append(torch.stack([each.argmax(1) for each in logits]).cpu())
-    return torch.cat(parts, dim=1)
+    return output_labels(cbm, rows)[torch.cat(parts, dim=1)]
 
 # %% ../../nbs/6_concepts/605_interventions.ipynb #b489a3da
 def intervention_curve(
@@ -123,14 +132,15 @@ def intervention_curve(
     device: Device = None,
     seed: int = 0,
 ) -> pd.DataFrame:
-    """The `accuracy` as more concepts of each row are `corrected` to their values in `concepts`.
+    """The `accuracy` of `cbm` as more concepts of each row of `x` are `corrected`.
 
-    `order` is "random" or "uncertainty". `counts` lists how many to correct: by default from none
-    to all.
+    `labels` and `concepts` are the truth, as for `evaluate_cbm`. `order` is "random", drawn from
+    `seed`, or "uncertainty". `counts` lists how many to correct: by default from none to all.
+    `device` is where the model runs.
     """
     import pandas as pd
 
-    check_bottleneck(cbm)
+    _check_bottleneck(cbm)
     check_probabilities(cbm)
     check_choice("order", order, ORDERS)
     cbm, rows, size = placed(cbm, device), as_rows(x, at_least=1), len(cbm.names)
@@ -138,6 +148,6 @@ def intervention_curve(
     steps = [check_count("counts", n, 0) for n in counts] if isinstance(counts, Iterable) else []
     if not steps or max(steps) > size:
         raise InputError(f"counts must be a list of numbers from 0 to {size}, not {counts!r}.")
-    y = class_labels(cbm, labels, len(rows))
+    y = true_labels(cbm, rows, labels)
     classes = corrected_classes(cbm, rows, set_values(cbm, concepts, rows, y), order, steps, seed)
     return pd.DataFrame({"corrected": steps, "accuracy": (classes == y).double().mean(1).numpy()})

@@ -5,21 +5,24 @@
 # %% ../../nbs/6_concepts/603_posthoc.ipynb #270e5ad1
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from .bottleneck import ConceptBottleneck, zero_layer
 from centroid_affinity.concepts.supervised import (
-    Lesson,
+    CLASS_SPREAD,
+    TrainingData,
+    adam_groups,
+    minimise,
     train_classes,
     train_concepts,
-    train_residual,
+    untrained,
 )
-from ..core.dictionary import Dictionary, check_rows, is_transcoder
+from ..core.dictionary import Dictionary, check_rows
 from ..core.errors import InputError, as_matrix, check_choice
 from ..data.joining import Targets
 
@@ -32,98 +35,113 @@ class Posthoc(ConceptBottleneck):
 
     kind = "posthoc"
     format_name = "cbm/posthoc"
+    stored_as: ClassVar[Mapping[str, str]] = {"residual_layer": "_residual"}
 
     def __init__(self, width: int, names: Sequence[str], n_classes: int, **settings: Any) -> None:
         super().__init__(width, names, n_classes, **settings)
-        self._residual = zero_layer(width, n_classes) if settings.get("residual") else None
+        self.residual_layer = zero_layer(width, n_classes) if settings.get("residual") else None
 
-    def _class_logits(self, codes: Tensor, x: Tensor) -> Tensor:
-        logits = super()._class_logits(codes, x)
-        return logits if self._residual is None else logits + self._residual(self._standard(x))
+    def class_logits(self, codes: Tensor, x: Tensor) -> Tensor:
+        logits = super().class_logits(codes, x)
+        if self.residual_layer is not None:
+            logits = logits + self.residual_layer(self.standardise(x))
+        return logits
 
-# %% ../../nbs/6_concepts/603_posthoc.ipynb #f52f0cb5
-def side_means(
-    standard: Callable[[Tensor], Tensor], lesson: Lesson, targets: Targets
+
+def _train_residual(cbm: Posthoc, layer: nn.Linear, data: TrainingData) -> None:
+    def loss(index: Tensor) -> Tensor:
+        x = data.x(index)
+        return F.cross_entropy(cbm.class_logits(cbm.encode_batch(x), x), data.y(index))
+
+    minimise(data, loss, adam_groups(data, layer, CLASS_SPREAD))
+
+# %% ../../nbs/6_concepts/603_posthoc.ipynb #4eb58dac
+def _score_spreads(cbm: ConceptBottleneck, data: TrainingData, weights: Tensor) -> Tensor:
+    """The standard deviation of the standardised rows along each row of `weights`."""
+    parts = [(cbm.standardise(data.x(i)) @ weights.T).square().sum(0) for i in data.sample]
+    spreads = (torch.stack(parts).sum(0) / sum(map(len, data.sample))).sqrt()
+    return spreads.where(spreads > 0, 1)
+
+
+def set_directions(cbm: ConceptBottleneck, data: TrainingData, atoms: Tensor) -> None:
+    """Make the logits of `cbm` the projections on `atoms`, standardised over `data`."""
+    weights = atoms.to(cbm.scale) * cbm.scale
+    cbm.concept_layer.weight.copy_(weights / _score_spreads(cbm, data, weights)[:, None])
+
+# %% ../../nbs/6_concepts/603_posthoc.ipynb #ae68280c
+def conditional_means(
+    standard: Callable[[Tensor], Tensor], data: TrainingData, targets: Targets
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The mean `standard` row with each concept and without it, and the counts of both."""
-    totals = torch.zeros(2, len(targets.names), lesson.rows.width, device=lesson.device)
-    for index in lesson.in_order():
-        values = targets.of(index).to(lesson.device)
-        totals += torch.stack([values, 1 - values]).nan_to_num().mT @ standard(lesson.x(index))
+    """The mean `standard` row of `data` with each of the `targets` and without it, and counts."""
+    totals = torch.zeros(2, len(targets.names), data.rows.width, device=data.device)
+    for index in data.in_order():
+        values = targets.of(index).to(data.device)
+        totals += torch.stack([values, 1 - values]).nan_to_num().mT @ standard(data.x(index))
     present, known = targets.counts()
     counts = torch.stack([present, known - present]).to(totals)
     having, lacking = totals / counts.clamp(min=1e-6)[..., None]
     return having, lacking, counts
 
-
-def score_spreads(cbm: ConceptBottleneck, lesson: Lesson, weights: Tensor) -> Tensor:
-    """The standard deviation of the standardised rows along each row of `weights`."""
-    parts = [(cbm._standard(lesson.x(i)) @ weights.T).square().sum(0) for i in lesson.sample]
-    spreads = (torch.stack(parts).sum(0) / sum(map(len, lesson.sample))).sqrt()
-    return spreads.where(spreads > 0, 1)
-
-
-def set_directions(cbm: ConceptBottleneck, lesson: Lesson, atoms: Tensor) -> None:
-    """Make each concept's logit the standardised projection on its atom."""
-    weights = atoms.to(cbm._scale) * cbm._scale
-    cbm._concepts.weight.copy_(weights / score_spreads(cbm, lesson, weights)[:, None])
-
-
-def _labelled_bank(cbm: Posthoc, lesson: Lesson, targets: Targets, atoms: Tensor | None) -> None:
-    having, lacking, counts = side_means(cbm._standard, lesson, targets)
+# %% ../../nbs/6_concepts/603_posthoc.ipynb #db7fd67e
+def _labelled_bank(
+    cbm: Posthoc, data: TrainingData, targets: Targets, atoms: Tensor | None
+) -> None:
+    having, lacking, counts = conditional_means(cbm.standardise, data, targets)
     if atoms is None:  # the difference in the user's units, as a weight on standardised rows
-        weights = (having - lacking) * cbm._scale.square()
+        weights = (having - lacking) * cbm.scale.square()
     else:
-        weights = atoms.to(cbm._scale) * cbm._scale
-        fits = (having - lacking) @ weights.T / score_spreads(cbm, lesson, weights)
+        weights = atoms.to(cbm.scale) * cbm.scale
+        fits = (having - lacking) @ weights.T / _score_spreads(cbm, data, weights)
         weights = weights[fits.argmax(1)]
     weights = F.normalize(weights / weights.abs().amax(1, keepdim=True).clamp(min=1e-30), dim=1)
     high, low = (weights * having).sum(1), (weights * lacking).sum(1)
     squares = torch.zeros_like(high)
-    for index in lesson.in_order():
-        scores, values = cbm._standard(lesson.x(index)) @ weights.T, targets.of(index).to(high)
+    for index in data.in_order():
+        scores, values = cbm.standardise(data.x(index)) @ weights.T, targets.of(index).to(high)
         squares += (values * (scores - high) ** 2 + (1 - values) * (scores - low) ** 2).nansum(0)
     # The floor keeps the slope finite when the score separates the two sides perfectly.
     variance = (squares / counts.sum(0).clamp(min=1)).maximum((high - low) ** 2 / 100)
     slope = (high - low) / variance.clamp(min=1e-12)
-    cbm._concepts.weight.copy_(slope[:, None] * weights)
-    cbm._concepts.bias.copy_(
+    cbm.concept_layer.weight.copy_(slope[:, None] * weights)
+    cbm.concept_layer.bias.copy_(
         ((counts[0] + 0.5) / (counts[1] + 0.5)).log() - slope * (high + low) / 2
     )
 
-
-def _given_atoms(bank: Any, lesson: Lesson) -> Tensor | None:
+# %% ../../nbs/6_concepts/603_posthoc.ipynb #6cea1ca6
+def _given_atoms(bank: Any, data: TrainingData) -> Tensor | None:
     if isinstance(bank, str):
         check_choice("bank", bank, ["probes", "means"])
         return None
     if isinstance(bank, Dictionary):
-        if is_transcoder(bank):
+        if bank.transcodes:
             raise InputError("bank is a transcoder, whose atoms are not directions among the rows.")
-        check_rows(bank, lesson.rows)
+        check_rows(bank, data.rows)
     atoms = as_matrix("bank", bank.atoms if isinstance(bank, Dictionary) else bank)
-    if atoms.shape[1] != lesson.rows.width or not atoms.any():
+    if atoms.shape[1] != data.rows.width or not atoms.any():
         raise InputError(
-            f"bank must hold directions of width {lesson.rows.width}, like x, and not only zeros. "
+            f"bank must hold directions of width {data.rows.width}, like x, and not only zeros. "
             f"Its shape is {list(atoms.shape)}."
         )
     return atoms
 
 
-def fit_posthoc(lesson: Lesson, targets: Targets | None, bank: Any, residual: bool) -> Posthoc:
-    atoms = _given_atoms(bank, lesson)
+def fit_posthoc(data: TrainingData, targets: Targets | None, bank: Any, residual: bool) -> Posthoc:
+    """Train on `data` over a fixed `bank` for the `targets`, with or without a `residual`."""
+    atoms = _given_atoms(bank, data)
     if targets is not None:
-        cbm = lesson.start(Posthoc, targets.names, residual=residual)
+        cbm = untrained(Posthoc, data, targets.names, residual=residual)
         if atoms is None and bank == "probes":
-            train_concepts(cbm, lesson, targets)
+            train_concepts(cbm, data, targets)
         else:
-            _labelled_bank(cbm, lesson, targets, atoms)
+            _labelled_bank(cbm, data, targets, atoms)
     elif atoms is not None:
-        names = getattr(bank, "names", None) or [f"atom {n}" for n in range(len(atoms))]
-        cbm = lesson.start(Posthoc, names, residual=residual)
-        set_directions(cbm, lesson, atoms)
+        numbered = [f"atom {n}" for n in range(len(atoms))]
+        names = bank.names if isinstance(bank, ConceptBottleneck) else numbered
+        cbm = untrained(Posthoc, data, names, residual=residual)
+        set_directions(cbm, data, atoms)
     else:
         raise InputError(f"bank={bank!r} needs concepts. Give them, or a dictionary as the bank.")
-    train_classes(cbm, lesson)
-    if cbm._residual is not None:
-        train_residual(cbm._residual, cbm, lesson, cbm.encode_batch)
+    train_classes(cbm, data)
+    if cbm.residual_layer is not None:
+        _train_residual(cbm, cbm.residual_layer, data)
     return cbm

@@ -11,7 +11,7 @@ from .bottleneck import ConceptBottleneck
 from .posthoc import fit_posthoc
 from centroid_affinity.concepts.supervised import (
     CONCEPT_WEIGHT,
-    Lesson,
+    TrainingData,
     fit_independent,
     fit_joint,
     fit_sequential,
@@ -30,9 +30,9 @@ KINDS = ("joint", "sequential", "independent", "stochastic", "posthoc")
 _RARE = 5
 
 
-def learnable_targets(concepts: Any, lesson: Lesson) -> Targets:
-    """The rows' concepts, with a warning about any that the rows cannot teach."""
-    targets = join_rows(concepts, lesson.rows, lesson.labels)
+def learnable_targets(concepts: Any, data: TrainingData) -> Targets:
+    """`concepts`, joined to the rows of `data`, with a warning about any that they cannot teach."""
+    targets = join_rows(concepts, data.rows, data.labels)
     varies, (present, known) = targets.varying(), targets.counts()
     if not varies.any():
         raise InputError("No concept varies among the rows of x, so none can be learned.")
@@ -51,7 +51,7 @@ def learnable_targets(concepts: Any, lesson: Lesson) -> Targets:
 
 
 def refuse_unused(kind: str, **options: tuple[Any, tuple[str, ...]]) -> None:
-    """Refuse each option that was given although only the kinds beside it use it."""
+    """Refuse each of the `options` that is given although `kind` is not among those beside it."""
     for name, (value, kinds) in options.items():
         if value is not None and value is not False and kind not in kinds:
             raise InputError(f"{name} applies to the kind {some(kinds)}, not {kind!r}. Remove it.")
@@ -70,12 +70,18 @@ def fit_cbm(
     device: Device = None,
     seed: int = 0,
 ) -> ConceptBottleneck:
-    """Train a joint, sequential, independent, stochastic or posthoc bottleneck on the rows of `x`.
+    """Train a bottleneck to predict `concepts` from the rows of `x`, and `labels` from those.
+
+    `kind` is "joint", "sequential", "independent", "stochastic" or "posthoc". `labels` are whole
+    numbers; if they are `x.labels`, the model keeps the classes' names.
 
     `concepts` is an `[n, m]` array with NaN for unknown values, or a DataFrame indexed by class or
-    file, which is joined to the rows by name. `concept_weight` (1) weighs the concept loss in
-    joint and stochastic models. A posthoc model's `bank` is "probes" (the default), "means", or a
+    file, which is joined to the rows by name. `concept_weight` (1) weighs the concept loss in joint
+    and stochastic models. A posthoc model's `bank` is "probes" (the default), "means", or a
     dictionary or its atoms, for which `concepts` may be `None`. `residual` adds a path around it.
+
+    `steps` is the length of each stage of training, which by default follows from the number of
+    rows. `device` is where to train, by default a GPU if there is one. `seed` decides the batches.
     """
     check_choice("kind", kind, KINDS)
     refuse_unused(
@@ -87,15 +93,15 @@ def fit_cbm(
     weight = CONCEPT_WEIGHT if concept_weight is None else concept_weight
     weight = check_number("concept_weight", weight)
     with own_modes(grad=False):
-        lesson = Lesson.of(x, labels, steps, device, seed)
-        targets = None if concepts is None else learnable_targets(concepts, lesson)
+        data = TrainingData.of(x, labels, steps, device, seed)
+        targets = None if concepts is None else learnable_targets(concepts, data)
+        cbm: ConceptBottleneck
         if kind == "posthoc":
-            bank = "probes" if bank is None else bank
-            return lesson.finish(fit_posthoc(lesson, targets, bank, bool(residual)))
-        if targets is None:
+            cbm = fit_posthoc(data, targets, "probes" if bank is None else bank, bool(residual))
+        elif targets is None:
             raise InputError(f"A {kind} model needs concepts. With only words, use fit_word_cbm.")
-        if kind in ("joint", "stochastic"):
-            together = fit_joint if kind == "joint" else fit_stochastic
-            return lesson.finish(together(lesson, targets, weight))
-        apart = fit_sequential if kind == "sequential" else fit_independent
-        return lesson.finish(apart(lesson, targets))
+        elif kind in ("joint", "stochastic"):
+            cbm = (fit_joint if kind == "joint" else fit_stochastic)(data, targets, weight)
+        else:
+            cbm = (fit_sequential if kind == "sequential" else fit_independent)(data, targets)
+        return cbm.to(data.rows.device).eval()

@@ -6,8 +6,9 @@
 from __future__ import annotations
 
 import copy
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -17,7 +18,10 @@ from .devices import Device, own_modes, pick_device, seeded
 from .errors import FormatError, InputError, InputTypeError, as_matrix, warn
 from centroid_affinity.core.files import (
     PathLike,
-    check_vacant,
+    check_alone,
+    check_overwrite,
+    current_manifest,
+    fingerprint,
     make_folder,
     opened,
     publish,
@@ -36,11 +40,13 @@ class Dictionary(nn.Module, ABC):
     kind: ClassVar[str]
     source: dict[str, Any]
     format_name: ClassVar[str]
+    stored_as: ClassVar[Mapping[str, str]] = {}
+    transcodes = False
+    is_movable = True
 
     def __init__(self, **settings: Any) -> None:
         super().__init__()
-        self.settings = settings
-        self.source = {}
+        self.settings, self.source = settings, {}
 
     @property
     @abstractmethod
@@ -49,59 +55,51 @@ class Dictionary(nn.Module, ABC):
 
     @abstractmethod
     def encode_batch(self, x: Tensor) -> Tensor:
-        """Dense codes for a checked float32 batch on the dictionary's device."""
+        """Dense codes for `x`, a checked float32 batch on the dictionary's device."""
 
     def decode_batch(self, codes: Tensor) -> Tensor:
+        """The rows that a checked batch of `codes` stands for."""
         return codes @ self.atoms
 
+    def reconstruct_batch(self, x: Tensor, codes: Tensor) -> Tensor:
+        """The reconstruction of the batch `x`, which for most kinds follows from its `codes`."""
+        return self.decode_batch(codes)
+
     def encode(self, x: Matrix, *, sparse: bool = False) -> Tensor:
-        """Non-negative `[n, atoms]` codes. With `sparse`, they come as a sparse COO tensor."""
-        rows = as_rows(x)
-        check_rows(self, rows)
+        """Non-negative `[n, atoms]` codes of the rows `x`; with `sparse`, a sparse COO tensor."""
+        check_rows(self, rows := as_rows(x))
         blocks = (codes.to(rows.device) for _, codes in encoded_batches(self, rows))
         return gathered(map(Tensor.to_sparse, blocks) if sparse else blocks, len(rows))
 
     def decode(self, codes: Matrix) -> Tensor:
-        """The `[n, d]` rows that dense or sparse codes stand for."""
-        atoms = self.atoms
-        if not (isinstance(codes, Tensor) and codes.is_sparse):
-            codes = as_matrix("codes", codes)
-        if codes.shape[1] != len(atoms):
-            raise InputError(f"codes has {codes.shape[1]} columns for {len(atoms)} atoms.")
+        """The `[n, d]` rows that dense or sparse `codes` stand for."""
+        codes = _checked_codes(codes, len(self.atoms))
         with own_modes(grad=False):
-            return self.decode_batch(codes.to(atoms)).to(codes.device)
+            return self.decode_batch(codes.to(self.atoms)).to(codes.device)
 
     def forward(self, x: Matrix) -> Tensor:
         """The reconstruction of `x`."""
         return self.decode(self.encode(x, sparse=True))
 
-    def save(self, folder: PathLike) -> Path:
-        """Write the dictionary to `folder`, for `load`."""
-        check_vacant(path := make_folder(folder), "dictionary")
-        weights = write_tensors(path, "weights", self.state_dict())
-        content = {"kind": self.format_name, "settings": self.settings, "source": self.source}
-        publish(path, "dictionary", [weights], content)
-        return path
+    def save(self, folder: PathLike, *, overwrite: bool = False) -> Path:
+        """Write it to `folder`, for `load`. Another one there is replaced only with `overwrite`."""
+        return save_dictionary(self, folder, overwrite)
 
     def extra_repr(self) -> str:
         return "{} atoms, width {}".format(*self.atoms.shape)
 
-# %% ../../nbs/0_core/005_dictionary.ipynb #089f5b6d
+# %% ../../nbs/0_core/005_dictionary.ipynb #dc514642
 _ORIGIN = {"weights": "model", "component": "component", "space": "space"}
 _KIND_OF_CENTROID = {"sharpness": "sharpness", "direction": "direction"}  # absent from plain ones
 
 
-def is_transcoder(dictionary: Dictionary) -> bool:
-    return bool(dictionary.settings.get("transcode") or "out_width" in dictionary.settings)
-
-
 def check_rows(dictionary: Dictionary, rows: Rows) -> None:
-    """Refuse rows of another width, and warn about rows from another model, component or space."""
-    width, fitted, given = dictionary.atoms.shape[1], dictionary.source, rows.source
-    if "out_width" in dictionary.settings:  # a transcoder's atoms lie in another space
+    """Refuse `rows` of another width than `dictionary` reads, and warn if they are not its own."""
+    fitted, given = dictionary.source, rows.source
+    if dictionary.transcodes:
         if rows.width != (width := dictionary.settings["width"]):
             raise InputError(f"x has width {rows.width}, but the transcoder reads {width}.")
-    elif rows.width != width:
+    elif rows.width != (width := dictionary.atoms.shape[1]):
         raise InputError(f"x has width {rows.width}, but the dictionary's atoms have {width}.")
     known = {key: noun for key, noun in _ORIGIN.items() if key in fitted and key in given}
     if fitted.get("space") == given.get("space") == "centroids":
@@ -114,21 +112,51 @@ def check_rows(dictionary: Dictionary, rows: Rows) -> None:
             )
 
 
+def _checked_codes(codes: Matrix, n_atoms: int) -> Tensor:
+    if not (isinstance(codes, Tensor) and codes.is_sparse):
+        codes = as_matrix("codes", codes)
+    if codes.shape[1] != n_atoms:
+        raise InputError(f"codes has {codes.shape[1]} columns for {n_atoms} atoms.")
+    return codes
+
+# %% ../../nbs/0_core/005_dictionary.ipynb #7a5ea291
+def check_dictionary(argument: str, value: object) -> None:
+    """Refuse a `value` of the named `argument` that is not one of our dictionaries."""
+    if not isinstance(value, Dictionary):
+        raise InputTypeError(
+            f"{argument} must be a Dictionary, not {type(value).__name__}. "
+            "Wrap another library's autoencoder, or bare atoms, with as_dictionary."
+        )
+
+
+def is_transcoder(dictionary: Dictionary) -> bool:
+    """Whether `dictionary` predicts other rows than those that it reads."""
+    return dictionary.transcodes
+
+
+def refuse_transcoder(dictionary: Dictionary) -> None:
+    """Refuse a `dictionary` whose output is not meant to equal its input."""
+    if dictionary.transcodes:
+        raise InputError(
+            "This dictionary is a transcoder: it predicts a component's output, and does not "
+            "rebuild its input. Compare dictionary(x) with that output."
+        )
+
+# %% ../../nbs/0_core/005_dictionary.ipynb #62d9ac62
 _Kind = TypeVar("_Kind", bound=Dictionary)
 
 
 def placed(dictionary: _Kind, device: Device) -> _Kind:
-    """The dictionary on a device, as a copy if need be: the user's own stays where it is."""
+    """`dictionary` on `device`, as a copy if need be."""
     own = dictionary.atoms.device
     where = own if device is None and own.type == "cuda" else pick_device(device)
-    # A wrapped encoder is someone else's function, which runs where its own weights are.
-    if own == where or getattr(dictionary, "kind", None) == "wrapped":
+    if own == where or not dictionary.is_movable:
         return dictionary
     return copy.deepcopy(dictionary).to(where)
 
 
 def encoded_batches(dictionary: Dictionary, rows: Rows) -> Iterator[tuple[Tensor, Tensor]]:
-    """Batches of rows beside their dense codes, on the dictionary's device."""
+    """Batches of `rows` beside their dense codes, on the device of `dictionary`."""
     atoms = dictionary.atoms
     # On a CPU, a batch that stays in the cache is quicker than a longer one.
     longest = min(8192, max(1024, 2**20 // rows.width)) if atoms.is_cpu else 8192
@@ -138,25 +166,26 @@ def encoded_batches(dictionary: Dictionary, rows: Rows) -> Iterator[tuple[Tensor
             codes = dictionary.encode_batch(x)
         yield x, codes
 
+# %% ../../nbs/0_core/005_dictionary.ipynb #0a85a937
+def _stored_name(dictionary: Dictionary, name: str) -> str:
+    member, dot, rest = name.partition(".")
+    if isinstance(inner := getattr(dictionary, member, None), Dictionary):
+        rest = _stored_name(inner, rest)
+    tables = (vars(base).get("stored_as", {}) for base in type(dictionary).__mro__)
+    return next((table[member] for table in tables if member in table), member) + dot + rest
 
-def check_dictionary(argument: str, value: object) -> None:
-    """Refuse anything but one of our dictionaries."""
-    if not isinstance(value, Dictionary):
-        raise InputTypeError(
-            f"{argument} must be a Dictionary, not {type(value).__name__}. "
-            "Wrap another library's autoencoder, or bare atoms, with as_dictionary."
-        )
+
+def stored_tensors(dictionary: Dictionary) -> dict[str, Tensor]:
+    """The state of `dictionary`, under the names that files use."""
+    return {_stored_name(dictionary, name): v for name, v in dictionary.state_dict().items()}
 
 
-def refuse_transcoder(dictionary: Dictionary) -> None:
-    """Refuse a dictionary whose output is not meant to equal its input."""
-    if is_transcoder(dictionary):
-        raise InputError(
-            "This dictionary is a transcoder: it predicts a component's output, and does not "
-            "rebuild its input. Compare dictionary(x) with that output."
-        )
+def restore_tensors(dictionary: Dictionary, tensors: Mapping[str, Tensor]) -> None:
+    """Load into `dictionary` the `tensors` that `stored_tensors` gave."""
+    own = {_stored_name(dictionary, name): name for name in dictionary.state_dict()}
+    dictionary.load_state_dict({own.get(name, name): value for name, value in tensors.items()})
 
-# %% ../../nbs/0_core/005_dictionary.ipynb #bdfbecb3
+# %% ../../nbs/0_core/005_dictionary.ipynb #a59a0177
 def _families(base: type[Dictionary] = Dictionary) -> dict[str, type[Dictionary]]:
     found = {base.format_name: base} if "format_name" in vars(base) else {}
     for child in base.__subclasses__():
@@ -164,18 +193,68 @@ def _families(base: type[Dictionary] = Dictionary) -> dict[str, type[Dictionary]
     return found
 
 
+def can_be_saved(family: type[Dictionary]) -> bool:
+    """Whether a file can name the class `family`."""
+    return "format_name" in vars(family)
+
+
+def check_savable(family: type[Dictionary]) -> None:
+    """Refuse a class, `family`, that `load` would not find again."""
+    if not can_be_saved(family):
+        raise InputError(
+            f"{family.__name__} cannot be saved, as it has no format_name of its own. "
+            "Give the class one, such as format_name = 'yourlab/name'."
+        )
+
+
+def dictionary_class(format_name: str) -> type[Dictionary]:
+    """The class that files know as `format_name`."""
+    if format_name not in (families := _families()):
+        raise FormatError(
+            f"This dictionary is of an unknown kind, {format_name!r}. Import the class with that "
+            "format_name before loading, or upgrade centroid_affinity."
+        )
+    return families[format_name]
+
+# %% ../../nbs/0_core/005_dictionary.ipynb #b69ae867
+def _is_saved_in(folder: Path, content: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> bool:
+    try:
+        saved = current_manifest(folder, "dictionary")
+        if any(saved.get(key) != value for key, value in json.loads(json.dumps(content)).items()):
+            return False
+        found = read_tensors(folder / saved["files"][0])
+    except FormatError:
+        return False
+    return found.keys() == tensors.keys() and all(
+        fingerprint(found[name]) == fingerprint(value) for name, value in tensors.items()
+    )
+
+
+def save_dictionary(
+    dictionary: Dictionary, folder: PathLike, overwrite: bool, run: str | None = None
+) -> Path:
+    """`dictionary.save(folder, overwrite=overwrite)`. `run` names the training run that made it."""
+    check_savable(type(dictionary))
+    check_alone(path := make_folder(folder), "dictionary.json")
+    tensors, settings = stored_tensors(dictionary), dictionary.settings
+    content = {"kind": dictionary.format_name, "settings": settings, "source": dictionary.source}
+    if not _is_saved_in(path, content, tensors):
+        check_overwrite([path / "dictionary.json"], overwrite)
+        weights = write_tensors(path, "weights", tensors)
+        publish(path, "dictionary", [weights], content | ({"run": run} if run else {}))
+    return path
+
+
 def load_dictionary(folder: Path) -> Dictionary:
-    """Read what `Dictionary.save` wrote."""
+    """Read what `Dictionary.save` wrote to `folder`."""
     with opened(folder, "dictionary") as manifest:
         kind, settings, source = manifest["kind"], manifest["settings"], dict(manifest["source"])
         (weights,) = manifest["files"]
-    if kind not in _families():
-        raise FormatError(f"{folder} holds an unknown kind, {kind!r}. Upgrade centroid_affinity.")
-    state = read_tensors(folder / weights)
+    family, tensors = dictionary_class(kind), read_tensors(folder / weights)
     try:
         with seeded(0), own_modes(grad=False):
-            dictionary = _families()[kind](**settings)
-            dictionary.load_state_dict(state)
+            dictionary = family(**settings)
+            restore_tensors(dictionary, tensors)
     except (RuntimeError, TypeError) as error:
         raise FormatError(f"The settings and weights in {folder} do not match: {error}") from error
     dictionary.source = source

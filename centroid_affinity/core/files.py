@@ -32,7 +32,7 @@ _VERSIONS = {"features": 1, "dictionary": 1, "checkpoint": 1}
 
 
 def make_folder(folder: PathLike) -> Path:
-    """Create the folder if need be."""
+    """Create `folder` if need be, and return its path."""
     path = Path(folder).expanduser()
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -42,7 +42,7 @@ def make_folder(folder: PathLike) -> Path:
 
 
 def read_text(path: Path, remedy: str) -> str:
-    """A UTF-8 file's text. `remedy` is what to do about any other file."""
+    """The text of the UTF-8 file at `path`. `remedy` is what to do about any other file."""
     with suppress(UnicodeDecodeError):
         if "\0" not in (text := path.read_text(encoding="utf-8-sig")):
             return text
@@ -50,7 +50,7 @@ def read_text(path: Path, remedy: str) -> str:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Replace the file in one step."""
+    """Replace the file at `path` by `content`, in one step."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with partial.open("wb") as file:
@@ -64,7 +64,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 @contextmanager
 def resumable_writing(folder: Path, kept: str) -> Iterator[None]:
-    """Turn a full disk, in a job that can go on later, into advice."""
+    """Turn a full disk under `folder` into advice, which says what work is `kept`."""
     try:
         yield
     except OSError as error:
@@ -74,13 +74,18 @@ def resumable_writing(folder: Path, kept: str) -> Iterator[None]:
         ) from error
 
 
+def json_bytes(content: Any) -> bytes:
+    """`content` as readable, strictly valid JSON."""
+    return json.dumps(content, indent=1, allow_nan=False).encode() + b"\n"
+
+
 def write_json(path: Path, content: Any) -> None:
-    """Write readable, strictly valid JSON, atomically."""
-    write_atomically(path, json.dumps(content, indent=1, allow_nan=False).encode() + b"\n")
+    """Write `content` to `path` as JSON, atomically."""
+    write_atomically(path, json_bytes(content))
 
 # %% ../../nbs/0_core/003_files.ipynb #c1014374
 def write_table(path: Path, frame: Any) -> Path:
-    """Write a DataFrame as CSV, without its index, atomically."""
+    """Write the DataFrame `frame` to `path` as CSV, without its index, atomically."""
 
     def as_text(value: Any) -> Any:
         is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
@@ -103,7 +108,7 @@ def check_overwrite(paths: Iterable[PathLike], overwrite: bool) -> None:
 
 # %% ../../nbs/0_core/003_files.ipynb #475c8bb9
 def write_tensors(folder: Path, stem: str, tensors: Mapping[str, Tensor]) -> str:
-    """Write a safetensors file, and return its name, which ends in its CRC-32."""
+    """Write `tensors` into `folder`, and return the file's name: `stem` and then its CRC-32."""
     from safetensors.torch import save
 
     content = save({name: value.detach().cpu().contiguous() for name, value in tensors.items()})
@@ -112,19 +117,23 @@ def write_tensors(folder: Path, stem: str, tensors: Mapping[str, Tensor]) -> str
     return name
 
 
-def _check_whole(path: Path) -> None:
-    if not path.is_file():
-        raise FormatError(f"{path} is missing. Restore it, or create {path.parent} again.")
+def matches_checksum(path: Path) -> bool:
+    """Whether the file at `path` is named after its content, as `write_tensors` names one."""
     checksum = 0
     with path.open("rb") as file:
         while block := file.read(1 << 22):
             checksum = zlib.crc32(block, checksum)
-    if not path.stem.endswith(f"{checksum:08x}"):
-        raise FormatError(f"{path} is damaged. Restore it, or create {path.parent} again.")
+    return path.stem.endswith(f"{checksum:08x}")
+
+
+def _check_whole(path: Path) -> None:
+    if not (path.is_file() and matches_checksum(path)):
+        problem = "damaged" if path.is_file() else "missing"
+        raise FormatError(f"{path} is {problem}. Restore it, or create {path.parent} again.")
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    """Check a file from `write_tensors`, and load its tensors."""
+    """Check the file that `write_tensors` left at `path`, and load its tensors."""
     from safetensors.torch import load_file
 
     _check_whole(path)
@@ -132,7 +141,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 # %% ../../nbs/0_core/003_files.ipynb #fa526094
 def map_tensors(path: Path) -> dict[str, Tensor]:
-    """`read_tensors` for float32 and int64 tensors that nobody will write to."""
+    """`read_tensors` for a `path` of float32 and int64 tensors that nobody will write to."""
     _check_whole(path)
     content = np.memmap(path, np.uint8, "r")
     start = 8 + int(content[:8].view("<u8")[0])
@@ -145,9 +154,19 @@ def map_tensors(path: Path) -> dict[str, Tensor]:
             for name, entry in header.items()
         }
 
-# %% ../../nbs/0_core/003_files.ipynb #e3061ded
+# %% ../../nbs/0_core/003_files.ipynb #4dc7df1b
+@contextmanager
+def _fields_of(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, KeyError, TypeError) as error:
+        raise FormatError(
+            f"{path} is damaged, or is not ours ({error!r}). Restore it, or use another folder."
+        ) from error
+
+
 def read_manifest(folder: Path, kind: str) -> dict[str, Any]:
-    """The folder's manifest, if this release can read it."""
+    """The manifest of this `kind` in `folder`, if this release can read it."""
     path = folder / f"{kind}.json"
     if not path.is_file():
         raise NotFoundError(f"{folder} holds no saved {kind}: {path.name} is missing.")
@@ -167,41 +186,46 @@ def read_manifest(folder: Path, kind: str) -> dict[str, Any]:
 
 
 @contextmanager
-def _fields_of(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, KeyError, TypeError) as error:
-        raise FormatError(
-            f"{path} is damaged, or is not ours ({error!r}). Restore it, or use another folder."
-        ) from error
-
-
-@contextmanager
 def opened(folder: Path, kind: str) -> Iterator[dict[str, Any]]:
-    """The manifest, for a block in which a missing or ill-formed field means damage."""
+    """The manifest of this `kind` in `folder`, for a block in which a bad field means damage."""
     manifest = read_manifest(folder, kind)
     with _fields_of(folder / f"{kind}.json"):
         yield manifest
 
 
-def listed_files(folder: Path, kind: str) -> set[str]:
-    """The tensor files that the folder's current manifest relies on."""
+def current_manifest(folder: Path, kind: str) -> dict[str, Any]:
+    """The manifest of this `kind` in `folder`, or an empty one if there is none."""
     with suppress(NotFoundError):
-        return set(read_manifest(folder, kind)["files"])
-    return set()
+        return read_manifest(folder, kind)
+    return {}
+
+
+def listed_files(folder: Path, kind: str) -> set[str]:
+    """The tensor files that the manifest of this `kind` in `folder` relies on."""
+    return set(current_manifest(folder, kind).get("files", ()))
+
+# %% ../../nbs/0_core/003_files.ipynb #b78ea699
+_MARKERS = ("features.json", "dictionary.json", "sae_weights.safetensors", "sae.safetensors")
+
+
+def check_alone(folder: Path, marker: str) -> None:
+    """Refuse a `folder` that `load` would know by another file than `marker`."""
+    for other in _MARKERS:
+        if other != marker and (folder / other).exists():
+            raise InputError(f"{folder} already holds {other}. Choose another folder.")
 
 
 def check_vacant(folder: Path, kind: str) -> None:
-    """Refuse a folder that holds something else, since `load` could then open neither."""
-    for other in {"features", "dictionary"} - {kind}:
-        if (folder / f"{other}.json").exists():
-            raise InputError(f"{folder} already holds {other}.json. Choose another folder.")
-    listed_files(folder, kind)  # a newer or damaged manifest is refused too
+    """Refuse a `folder` that holds another `kind` of thing, or a manifest that cannot be read."""
+    check_alone(folder, f"{kind}.json")
+    current_manifest(folder, kind)
 
 
 def publish(folder: Path, kind: str, files: Sequence[str], content: Mapping[str, Any]) -> None:
-    """Make `files` and `content` what the folder holds."""
-    outdated = listed_files(folder, kind) - set(files)
+    """Make a manifest of this `kind`, with these `files` and `content`, what `folder` holds."""
+    outdated: set[str] = set()
+    with suppress(FormatError):  # a manifest that is not ours says nothing about which files are
+        outdated = listed_files(folder, kind) - set(files)
     header = {"format": f"centroid_affinity.{kind}", "version": _VERSIONS[kind]}
     write_json(folder / f"{kind}.json", {**header, "files": list(files), **content})
     for name in outdated:
@@ -209,7 +233,7 @@ def publish(folder: Path, kind: str, files: Sequence[str], content: Mapping[str,
 
 # %% ../../nbs/0_core/003_files.ipynb #05104276
 def fingerprint(*parts: Any) -> str:
-    """A hash of tensors, bytes and anything that JSON can hold."""
+    """A hash of `parts`, which are tensors, bytes or anything that JSON can hold."""
     digest = hashlib.sha256()
     for part in parts:
         if isinstance(part, Tensor):

@@ -6,7 +6,8 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +19,7 @@ from .autoencoder import Batch, TopK
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_dictionaries/404_archetypal.ipynb #963bdbd3
+# %% ../../nbs/4_dictionaries/404_archetypal.ipynb #4179ac26
 class _Mix(torch.autograd.Function):
     """`weights @ points` for fixed points, with the fast product in both passes."""
 
@@ -31,54 +32,57 @@ class _Mix(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return affine(grad, ctx.points), None
 
-
+# %% ../../nbs/4_dictionaries/404_archetypal.ipynb #963bdbd3
 class Archetypal(TopK):
     """TopK over atoms that stay within `delta` of the data's convex hull."""
 
     kind = "archetypal"
     format_name = "sae/archetypal"
-    _points: Tensor
+    stored_as: ClassVar[Mapping[str, str]] = {
+        name: f"_{name}" for name in ("points", "logits", "slack")
+    }
+    points: Tensor
 
     def __init__(
         self, width: int, n_atoms: int, k: int, delta: float = 0.2, **settings: Any
     ) -> None:
         super().__init__(width, n_atoms, k, delta=delta, **settings)
-        self._decoder.requires_grad_(False)  # it only holds the result of `_mixtures`
-        self.register_buffer("_points", torch.zeros(min(n_atoms, 4096), width))
-        self._logits = nn.Parameter(torch.zeros(n_atoms, len(self._points)))
-        self._slack = nn.Parameter(torch.zeros(n_atoms, width))
+        self.decoder.requires_grad_(False)  # it only holds the result of `mixtures`
+        self.register_buffer("points", torch.zeros(min(n_atoms, 4096), width))
+        self.logits = nn.Parameter(torch.zeros(n_atoms, len(self.points)))
+        self.slack = nn.Parameter(torch.zeros(n_atoms, width))
 
-    def _mixtures(self, dtype: torch.dtype) -> Tensor:
-        """`WC + Λ`."""
-        mixed: Tensor = _Mix.apply(self._logits.softmax(1).to(dtype), self._points.to(dtype))
-        return mixed + self._slack
+    def mixtures(self, dtype: torch.dtype) -> Tensor:
+        """`WC + Λ`, with the product in `dtype`."""
+        mixed: Tensor = _Mix.apply(self.logits.softmax(1).to(dtype), self.points.to(dtype))
+        return mixed + self.slack
 
-    def _atoms_to_train(self, dtype: torch.dtype) -> Tensor:
-        mixed = self._mixtures(dtype)
+    def trainable_atoms(self, dtype: torch.dtype) -> Tensor:
+        mixed = self.mixtures(dtype)
         # F.normalize, with a backward pass of half the work.
         atoms = mixed * (mixed * mixed).sum(1, keepdim=True).clamp(min=1e-24).rsqrt()
-        self._decoder.copy_(atoms.detach())
+        self.decoder.copy_(atoms.detach())
         return atoms
 
-    def _rates(self) -> dict[str, float]:
-        return {"_logits": 2 * math.sqrt(self._points.shape[1])}
+    def rate_multiples(self) -> dict[str, float]:
+        return {"logits": 2 * math.sqrt(self.points.shape[1])}
 
-    def _start(self, seeds: Batch, trial: Batch) -> None:
-        count, width = self._points.shape
-        self._points.copy_(seeds.target[:count] / math.sqrt(width))
-        super()._start(seeds, trial)
+    def initialise(self, seeds: Batch, trial: Batch) -> None:
+        count, width = self.points.shape
+        self.points.copy_(seeds.target[:count] / math.sqrt(width))
+        super().initialise(seeds, trial)
 
-    def _place(self, chosen: Tensor, directions: Tensor) -> None:
-        nearest = affine(directions, F.normalize(self._points, dim=1)).argmax(1)
-        self._logits[chosen] = 0.0
-        self._logits[chosen, nearest] = math.log(len(self._points))
-        self._slack[chosen] = self.settings["delta"] * directions
-        self._atoms_to_train(directions.dtype)
+    def place_atoms(self, chosen: Tensor, directions: Tensor) -> None:
+        nearest = affine(directions, F.normalize(self.points, dim=1)).argmax(1)
+        self.logits[chosen] = 0.0
+        self.logits[chosen, nearest] = math.log(len(self.points))
+        self.slack[chosen] = self.settings["delta"] * directions
+        self.trainable_atoms(directions.dtype)
 
-    def _after_step(self, active: Tensor) -> None:
-        length = self._slack.norm(dim=1, keepdim=True).clamp_(min=1e-12)
-        self._slack.mul_((self.settings["delta"] / length).clamp_(max=1))
+    def after_step(self, active: Tensor) -> None:
+        length = self.slack.norm(dim=1, keepdim=True).clamp_(min=1e-12)
+        self.slack.mul_((self.settings["delta"] / length).clamp_(max=1))
 
-    def _finish(self, held_out: Batch) -> None:
-        if self._points.any():  # an untrained one keeps its random atoms
-            self._atoms_to_train(held_out.z.dtype)
+    def finalise(self, held_out: Batch) -> None:
+        if self.points.any():  # an untrained one keeps its random atoms
+            self.trainable_atoms(held_out.z.dtype)

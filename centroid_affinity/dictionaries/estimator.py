@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
@@ -25,10 +26,8 @@ from .probes import as_csr
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_dictionaries/433_estimator.ipynb #a3be5cdc
-class DictionaryTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
-    """Rows to codes. After `fit`, `dictionary_` is the dictionary and `components_` its atoms."""
-
+# %% ../../nbs/4_dictionaries/433_estimator.ipynb #9f184411
+class _Options(BaseEstimator):  # type: ignore[misc]
     def __init__(
         self,
         kind: str | Dictionary = "topk",
@@ -50,6 +49,23 @@ class DictionaryTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
         self.delta = delta
         self.precision, self.device, self.seed, self.sparse = precision, device, seed, sparse
 
+# %% ../../nbs/4_dictionaries/433_estimator.ipynb #c93144eb
+def _fitted(rows: Rows, kind: Any, **options: Any) -> Dictionary:
+    if isinstance(kind, Dictionary):
+        kind.encode(rows[:1])  # rows of another width are refused now
+        return copy.copy(kind)
+    if isinstance(kind, str) and kind in LEARNERS:
+        if options["n_atoms"] is None:
+            raise InputError(f"kind={kind!r} needs n_atoms.")
+        return fit_dictionary(rows, kind, n_atoms=options["n_atoms"], seed=options["seed"])
+    if not isinstance(kind, type):
+        check_choice("kind", kind, [*FAMILIES, *LEARNERS])
+    return fit_sae(rows, kind, **options)
+
+# %% ../../nbs/4_dictionaries/433_estimator.ipynb #a3be5cdc
+class DictionaryTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Options):  # type: ignore[misc]
+    """Rows to codes. After `fit`, `dictionary_` is the dictionary and `components_` its atoms."""
+
     def _rows(self, x: Any, *, reset: bool) -> Matrix:
         if isinstance(x, Rows | torch.Tensor):  # neither need be copied into an array
             rows = as_rows(x)
@@ -62,17 +78,8 @@ class DictionaryTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
 
     def fit(self, X: Any, y: Any = None) -> DictionaryTransformer:
         rows, options = as_rows(self._rows(X, reset=True)), self.get_params(deep=False)
-        kind, _ = options.pop("kind"), options.pop("sparse")
-        if isinstance(kind, Dictionary):
-            kind.encode(rows[:1])  # rows of another width are refused now
-            self.dictionary_ = copy.copy(kind)
-        elif isinstance(kind, str) and kind in LEARNERS:
-            if self.n_atoms is None:
-                raise InputError(f"kind={kind!r} needs n_atoms.")
-            self.dictionary_ = fit_dictionary(rows, kind, n_atoms=self.n_atoms, seed=self.seed)
-        else:
-            check_choice("kind", kind, [*FAMILIES, *LEARNERS])
-            self.dictionary_ = fit_sae(rows, kind, **options)
+        del options["sparse"]
+        self.dictionary_ = _fitted(rows, **options)
         self.components_ = self.dictionary_.atoms.cpu().numpy().copy()
         self._n_features_out = len(self.components_)
         return self
@@ -85,7 +92,7 @@ class DictionaryTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
 
     def inverse_transform(self, X: Any) -> Any:
         check_is_fitted(self, "dictionary_")
-        codes = X.toarray() if hasattr(X, "toarray") else np.asarray(X)
+        codes = X.toarray() if issparse(X) else np.asarray(X)
         return self.dictionary_.decode(codes).numpy()
 
     def score(self, X: Any, y: Any = None) -> float:

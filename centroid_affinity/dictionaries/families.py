@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from contextlib import nullcontext
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,12 +22,18 @@ from centroid_affinity.core.devices import (
     pick_precision,
     seeded,
 )
-from ..core.errors import InputError, check_choice, check_count, check_number
-from ..core.files import PathLike, check_vacant, fingerprint, make_folder
+from ..core.dictionary import check_savable
+from ..core.errors import InputError, check_choice, check_count, check_number, some
+from ..core.files import PathLike, fingerprint, make_folder
 from ..core.processes import ProcessGroup, current_process_group, sole_writer
 from ..core.rows import Matrix, as_rows, moments
 from .archetypal import Archetypal
 from .autoencoder import SparseAutoencoder, TopK
+from centroid_affinity.dictionaries.checkpoints import (
+    check_run_folder,
+    save_result,
+    train_with_checkpoints,
+)
 from .matching_pursuit import MatchingPursuit
 from .thresholds import BatchTopK, JumpReLU, Vanilla
 from .training import Examples, Plan, Trainer, train
@@ -34,15 +41,15 @@ from .training import Examples, Plan, Trainer, train
 # %% auto #0
 __all__ = ['fit_sae']
 
-# %% ../../nbs/4_dictionaries/405_families.ipynb #e500826d
+# %% ../../nbs/4_dictionaries/405_families.ipynb #fd095585
 FAMILIES: dict[str, type[SparseAutoencoder]] = {
     family.kind: family
     for family in (Vanilla, TopK, BatchTopK, JumpReLU, MatchingPursuit, Archetypal)
 }
 
-
+# %% ../../nbs/4_dictionaries/405_families.ipynb #756eca23
 def sae_size(width: int, expansion: float, n_atoms: int | None, k: int | None) -> tuple[int, int]:
-    """The number of atoms, and how many are active in a row."""
+    """`n_atoms`, by default `expansion` times `width`, and the number `k` that are active."""
     if n_atoms is None:
         n_atoms = max(1, round(check_number("expansion", expansion) * width))
     n_atoms = check_count("n_atoms", n_atoms)
@@ -62,19 +69,26 @@ def _schedule(n: int, steps: int | None, batch_size: int | None) -> tuple[int, i
     return check_count("steps", steps, 0), batch_size
 
 
-def _rate(width: int, steps: int) -> float:
-    return 0.1 / math.sqrt(width) * math.cbrt(500 / max(500, steps))
+def _plan(
+    n: int,
+    size: dict[str, int],
+    steps: int | None,
+    batch_size: int | None,
+    rate: float | None,
+    precision: str,
+    seed: int,
+) -> Plan:
+    steps, batch_size = _schedule(n, steps, batch_size)
+    if rate is None:
+        rate = 0.1 / math.sqrt(size["width"]) * math.cbrt(500 / max(500, steps))
+    rows_per_use = size["n_atoms"] / size["k"]
+    window = math.ceil(min(2 * n, max(steps * batch_size / 25, 20 * rows_per_use)) / batch_size)
+    return Plan(steps, batch_size, check_number("learning_rate", rate), window, precision, seed)
 
-
-def _window(n: int, steps: int, batch_size: int, rows_per_use: float) -> int:
-    rows = min(2 * n, max(steps * batch_size / 25, 20 * rows_per_use))
-    return math.ceil(rows / batch_size)
-
-
+# %% ../../nbs/4_dictionaries/405_families.ipynb #fd8994ae
 def _check_fits(
     family: type[SparseAutoencoder], size: dict[str, int], batch_size: int, device: torch.device
 ) -> None:
-
     n_atoms, width = size["n_atoms"], size["width"]
     per_atom = width + size.get("out_width", width) + (family is Archetypal) * min(n_atoms, 4096)
     per_row = 2 * n_atoms + (4 * size["k"] if family is MatchingPursuit else 6) * width
@@ -83,9 +97,9 @@ def _check_fits(
     check_memory(needed, device, work, "Lower n_atoms, expansion or batch_size.")
 
 # %% ../../nbs/4_dictionaries/405_families.ipynb #5879d610
-def _adapt(sae: SparseAutoencoder, examples: Examples, seed: int) -> None:
+def _set_units(sae: SparseAutoencoder, examples: Examples, seed: int) -> None:
     """Give the autoencoder the data's units."""
-    units = [("x", sae._mean, sae._scale), ("the targets", *sae._target_units())]
+    units = [("x", sae.mean, sae.scale), ("the targets", *sae.target_units())]
     for rows, (name, mean, scale) in zip(examples.drawn(2**15, seed).tables, units, strict=False):
         centre, variance = moments(rows)
         if not variance.any():
@@ -103,23 +117,39 @@ def _set_aside(examples: Examples, seed: int) -> tuple[Examples, Examples]:
     aside[rank[sample].argsort(stable=True)[: min(2**16, math.ceil(len(sample) / 10))]] = True
     return examples[~aside], examples[aside]
 
-
-def _data_key(examples: Examples, team: ProcessGroup) -> list[str]:
-    """A fingerprint of each block of rows. The team shares the reading."""
+# %% ../../nbs/4_dictionaries/405_families.ipynb #65f085b2
+def _data_key(examples: Examples, process_group: ProcessGroup) -> list[str]:
+    """A fingerprint of each block of rows. The processes share the reading."""
     blocks = torch.arange(len(examples)).split(4096)
-    mine, cpu = blocks[team.share(len(blocks))], torch.device("cpu")
-    found = team.each(lambda: [fingerprint(*examples[block].read(cpu)) for block in mine])
+    mine, cpu = blocks[process_group.share(len(blocks))], torch.device("cpu")
+    found = process_group.each(lambda: [fingerprint(*examples[block].read(cpu)) for block in mine])
     return [key for keys in found for key in keys]
 
 
-def _check_processes(team: ProcessGroup, batch_size: int, run: str) -> None:
-    if len(set(team.each(lambda: run))) > 1:
+def _check_processes(process_group: ProcessGroup, batch_size: int, run: str) -> None:
+    if len(set(process_group.each(lambda: run))) > 1:
         raise InputError(
             "The processes were given different rows or settings. Give each the whole of x and "
             "the same seed: they share out the batches themselves."
         )
-    if batch_size < team.size:
-        raise InputError(f"batch_size is {batch_size}, too few rows for {team.size} processes.")
+    if batch_size < process_group.size:
+        raise InputError(
+            f"batch_size is {batch_size}, too few rows for {process_group.size} processes."
+        )
+
+# %% ../../nbs/4_dictionaries/405_families.ipynb #2ef0c75d
+def _run(
+    trainer: Trainer, examples: Examples, aside: Examples, folder: Path | None, key: str
+) -> None:
+    if folder:
+        train_with_checkpoints(trainer, examples, folder, key)
+    else:
+        train(trainer, examples)
+    sae, held_out = trainer.sae, aside.drawn(4096, trainer.plan.seed)
+    with torch.no_grad():
+        sae.finalise(trainer.batch(*held_out.read(sae.atoms.device)))
+    sae.zero_grad()
+    sae.to(examples.rows.device).requires_grad_(False).eval()
 
 # %% ../../nbs/4_dictionaries/405_families.ipynb #3866c46e
 def fit_family(
@@ -137,50 +167,56 @@ def fit_family(
     device: Device = None,
     seed: int = 0,
     out: PathLike | None = None,
+    overwrite: bool = False,
     **settings: Any,
 ) -> SparseAutoencoder:
-    """`fit_sae` for a class. With `targets`, it learns to give those in place of `x`."""
+    """`fit_sae` for the class `family`, made with `settings`. A transcoder has `targets` too."""
     rows, where, seed = as_rows(x, at_least=2), pick_device(device), check_count("seed", seed, 0)
     n_atoms, k = sae_size(rows.width, expansion, n_atoms, k)
     size, whole = {"width": rows.width, "n_atoms": n_atoms, "k": k}, Examples(rows)
     if targets is not None:
         whole = Examples(rows, as_rows(targets, "the targets"))
-        n, size["out_width"] = whole.tables[1].shape
-        if n != len(rows):
-            raise InputError(f"There are {len(rows)} rows, but {n} targets. Give one for each.")
-    examples, aside = _set_aside(whole, seed) if family._needs_held_out else (whole, whole)
-    steps, batch_size = _schedule(len(examples), steps, batch_size)
-    rate = _rate(rows.width, steps) if learning_rate is None else learning_rate
-    window = _window(len(examples), steps, batch_size, n_atoms / k)
-    rate, precision = check_number("learning_rate", rate), pick_precision(precision, where)
-    plan = Plan(steps, batch_size, rate, window, precision, seed)
-    _check_fits(family, size, batch_size, where)
+        size["out_width"] = whole.tables[1].width
+    examples, aside = _set_aside(whole, seed) if family.needs_held_out else (whole, whole)
+    precision = pick_precision(precision, where)
+    plan = _plan(len(examples), size, steps, batch_size, learning_rate, precision, seed)
+    _check_fits(family, size, plan.batch_size, where)
+    if out is not None:
+        check_savable(family)
 
-    team, folder = current_process_group(), None if out is None else make_folder(out)
-    with own_modes(grad=True), sole_writer(folder, team) if folder else nullcontext():
+    group, folder = current_process_group(), None if out is None else make_folder(out)
+    with own_modes(grad=True), sole_writer(folder, group) if folder else nullcontext():
         with seeded(seed):
             sae = family(**size, **settings)
-        probe = whole.drawn(64, seed).read(torch.device("cpu"))
-        key = fingerprint(family.format_name, sae.settings, asdict(plan), len(rows), *probe)
-        _check_processes(team, batch_size, key)
-        _adapt(sae, whole, seed)
+        name = family.format_name if folder else family.__name__
+        few = whole.drawn(64, seed).read(torch.device("cpu"))
+        key = fingerprint(name, sae.settings, asdict(plan), len(rows), *few)
+        _check_processes(group, plan.batch_size, key)
+        _set_units(sae, whole, seed)
         if folder:
-            check_vacant(folder, "dictionary")  # now, and not after training
-            key = fingerprint(key, rows.sample, _data_key(whole, team))
-        trainer = Trainer(sae.to(where), plan, team)
-        train(trainer, examples, folder, key)
-        with torch.no_grad():
-            sae._finish(trainer.batch(*aside.drawn(4096, seed).read(where)))
-        sae.zero_grad()
-        sae.to(rows.device).requires_grad_(False).eval()
+            key = fingerprint(key, rows.sample, _data_key(whole, group))
+            group.first(lambda: check_run_folder(folder, key, plan.steps, overwrite))
+        trainer = Trainer(sae.to(where), plan, group)
+        _run(trainer, examples, aside, folder, key)
         if folder:
-            team.first(lambda: sae.save(folder))
+            group.first(lambda: save_result(trainer, folder, key, overwrite))
     return sae
+
+# %% ../../nbs/4_dictionaries/405_families.ipynb #16dce8fd
+def _family(kind: str | type[SparseAutoencoder]) -> type[SparseAutoencoder]:
+    if not (isinstance(kind, type) and issubclass(kind, SparseAutoencoder)):
+        check_choice("kind", kind, FAMILIES)
+        return FAMILIES[kind]
+    if missing := sorted(kind.__abstractmethods__):
+        raise InputError(f"kind={kind.__name__} is not a whole family. Define {some(missing)}.")
+    if kind.transcodes:
+        raise InputError(f"kind={kind.__name__} is a transcoder. Use fit_transcoder.")
+    return kind
 
 # %% ../../nbs/4_dictionaries/405_families.ipynb #4eb26e08
 def fit_sae(
     x: Matrix,
-    kind: str = "topk",
+    kind: str | type[SparseAutoencoder] = "topk",
     *,
     expansion: float = 2,
     n_atoms: int | None = None,
@@ -193,19 +229,28 @@ def fit_sae(
     device: Device = None,
     seed: int = 0,
     out: PathLike | None = None,
+    overwrite: bool = False,
 ) -> SparseAutoencoder:
-    """Train a sparse autoencoder on the rows of `x`, with about `k` active atoms per row.
+    """Train a sparse autoencoder on the rows of `x`.
 
-    `kind` is "vanilla", "topk", "batchtopk", "jumprelu", "mp" or "archetypal". `delta` is the
-    last one's slack, as a share of a typical row's length (0.2). `steps=0` gives an untrained
-    autoencoder, with random atoms. With `out`, training keeps a checkpoint in that folder, resumes
-    from it, and saves the result there.
+    `kind` is "vanilla", "topk", "batchtopk", "jumprelu", "mp" or "archetypal", or a family's class.
+    `delta` is an archetypal one's slack, as a share of a typical row's length (0.2).
+
+    `n_atoms` is the number of atoms, by default `expansion` times the width of `x`. `k` is how many
+    are active in a row. `steps`, `batch_size` and `learning_rate` follow from the size of `x`, and
+    `steps=0` leaves the atoms random. `precision` is "auto", "float32" or "bfloat16", for the
+    encoder's product. `device` is where to train, by default a GPU if there is one. `seed` decides
+    the start and the batches.
+
+    With `out`, training keeps a checkpoint in that folder, resumes from it, and saves the result
+    there. A folder with another dictionary, or another run's checkpoint, is refused unless
+    `overwrite`.
     """
-    check_choice("kind", kind, FAMILIES)
-    if delta is not None and kind != "archetypal":
+    family = _family(kind)
+    if delta is not None and not issubclass(family, Archetypal):
         raise InputError(f"delta has no meaning for kind={kind!r}. Use kind='archetypal'.")
     return fit_family(
-        FAMILIES[kind],
+        family,
         x,
         None,
         expansion=expansion,
@@ -218,5 +263,6 @@ def fit_sae(
         device=device,
         seed=seed,
         out=out,
+        overwrite=overwrite,
         **({} if delta is None else {"delta": check_number("delta", delta, zero=True)}),
     )

@@ -6,14 +6,19 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.devices import own_modes
-from ..core.dictionary import Dictionary, check_rows, encoded_batches
+from centroid_affinity.core.dictionary import (
+    Dictionary,
+    check_rows,
+    encoded_batches,
+    restore_tensors,
+)
 from ..core.errors import FormatError, InputError, some
 from ..core.rows import Matrix, as_rows, gathered
 
@@ -34,60 +39,78 @@ def _pursue(x: Tensor, atoms: Tensor, steps: int, tolerance: float, stop_on_repe
             break
     return codes
 
-# %% ../../nbs/4_dictionaries/431_imported.ipynb #5f5fcbda
+# %% ../../nbs/4_dictionaries/431_imported.ipynb #6f24770b
+def _keep_largest(pre_acts: Tensor, groups: int, per_group: int) -> Tensor:
+    grouped: Tensor = pre_acts.unflatten(1, (groups, -1))
+    values, places = grouped.topk(per_group, sorted=False)
+    return grouped.zero_().scatter_(2, places, values.relu()).flatten(1)
+
+
+def _encode(sae: Imported, x: Tensor) -> Tensor:
+    """The codes of rows that are already normalised and centred."""
+    settings, rule, k = sae.settings, sae.settings["rule"], sae.settings["k"]
+    if rule == "pursuit":
+        return _pursue(x, sae.atoms, k, settings["tolerance"], settings["stop_on_repeat"])
+    pre_acts = F.linear(x, sae.encoder, sae.bias)
+    if rule == "threshold":
+        return pre_acts.masked_fill_(pre_acts <= sae.threshold.relu(), 0)
+    return _keep_largest(pre_acts, k, 1) if rule == "groupmax" else _keep_largest(pre_acts, 1, k)
+
+# %% ../../nbs/4_dictionaries/431_imported.ipynb #e33d5543
+def _row_units(x: Tensor, normalize: str) -> tuple[Tensor | float, Tensor | float, Tensor | float]:
+    """What is taken from each row, what divides it, and what multiplies its reconstruction."""
+    if normalize == "layer_norm":
+        spread = x.std(1, keepdim=True)
+        return x.mean(1, keepdim=True), spread + 1e-5, spread
+    if normalize == "constant_norm_rescale":
+        size = x.norm(dim=1, keepdim=True) / x.shape[1] ** 0.5
+        size = size.where(size > 0, 1)
+        return 0.0, size, size
+    return 0.0, 1.0, 1.0
+
+
+def _shapes(width: int, n_atoms: int, rule: str, skip: bool) -> dict[str, tuple[int, ...]]:
+    shapes: dict[str, tuple[int, ...]] = {"directions": (n_atoms, width), "offset": (width,)}
+    if rule != "pursuit":
+        shapes |= {"encoder": (n_atoms, width), "bias": (n_atoms,)}
+    if rule == "threshold":
+        shapes["threshold"] = (n_atoms,)
+    if skip:
+        shapes["skip"] = (width, width)
+    return shapes
+
+# %% ../../nbs/4_dictionaries/431_imported.ipynb #bbaf984d
 class Imported(Dictionary):
     """An autoencoder in the form that SAELens and sparsify share."""
 
     kind = "imported"
     format_name = "imported"
-    _encoder: Tensor
-    _bias: Tensor
-    _threshold: Tensor
-    _atoms: Tensor
-    _offset: Tensor
-    _skip: Tensor
+    stored_as: ClassVar[Mapping[str, str]] = {"directions": "_atoms"} | {
+        name: f"_{name}" for name in ("encoder", "bias", "threshold", "offset", "skip")
+    }
+    encoder: Tensor
+    bias: Tensor
+    threshold: Tensor
+    directions: Tensor
+    offset: Tensor
+    skip: Tensor
 
     def __init__(self, width: int, n_atoms: int, rule: str, **options: Any) -> None:
         defaults: dict[str, Any] = {"k": None, "centre": True, "normalize": "none", "skip": False}
         defaults |= {"transcode": False, "tolerance": 0.0, "stop_on_repeat": False}
         super().__init__(width=width, n_atoms=n_atoms, rule=rule, **defaults | options)
-        shapes: dict[str, tuple[int, ...]] = {"_atoms": (n_atoms, width), "_offset": (width,)}
-        if rule != "pursuit":
-            shapes |= {"_encoder": (n_atoms, width), "_bias": (n_atoms,)}
-        if rule == "threshold":
-            shapes["_threshold"] = (n_atoms,)
-        if self.settings["skip"]:
-            shapes["_skip"] = (width, width)
-        for name, shape in shapes.items():
+        self.transcodes = self.settings["transcode"]
+        for name, shape in _shapes(width, n_atoms, rule, self.settings["skip"]).items():
             self.register_buffer(name, torch.zeros(shape))
 
     @property
     def atoms(self) -> Tensor:
-        return self._atoms
-
-    def _units(self, x: Tensor) -> tuple[Tensor | float, Tensor | float, Tensor | float]:
-        """What is taken from each row, what divides it, and what multiplies its reconstruction."""
-        if self.settings["normalize"] == "layer_norm":
-            spread = x.std(1, keepdim=True)
-            return x.mean(1, keepdim=True), spread + 1e-5, spread
-        if self.settings["normalize"] == "constant_norm_rescale":
-            size = x.norm(dim=1, keepdim=True) / x.shape[1] ** 0.5
-            size = size.where(size > 0, 1)
-            return 0.0, size, size
-        return 0.0, 1.0, 1.0
+        return self.directions
 
     def encode_batch(self, x: Tensor) -> Tensor:
-        settings, (shift, divisor, _) = self.settings, self._units(x)
-        rule, k = settings["rule"], settings["k"]
-        x = (x - shift) / divisor - (self._offset if settings["centre"] else 0)
-        if rule == "pursuit":
-            return _pursue(x, self._atoms, k, settings["tolerance"], settings["stop_on_repeat"])
-        scores = F.linear(x, self._encoder, self._bias)
-        if rule == "threshold":
-            return scores.masked_fill_(scores <= self._threshold.relu(), 0)
-        groups: Tensor = scores.unflatten(1, (k if rule == "groupmax" else 1, -1))
-        values, places = groups.topk(1 if rule == "groupmax" else k, sorted=False)
-        return groups.zero_().scatter_(2, places, values.relu()).flatten(1)
+        shift, divisor, _ = _row_units(x, self.settings["normalize"])
+        centre = self.offset if self.settings["centre"] else 0
+        return _encode(self, (x - shift) / divisor - centre)
 
     def decode_batch(self, codes: Tensor) -> Tensor:
         if self.settings["normalize"] != "none":
@@ -95,51 +118,51 @@ class Imported(Dictionary):
                 f"This autoencoder rescales each row ({self.settings['normalize']}), and its codes "
                 "do not hold that scale. Call dictionary(x) for the reconstruction."
             )
-        return codes @ self._atoms + self._offset
+        return codes @ self.directions + self.offset
 
-    def _rebuild(self, x: Tensor, codes: Tensor) -> Tensor:
-        shift, _, factor = self._units(x)
-        result = (codes @ self._atoms + self._offset) * factor + shift
-        return result + x @ self._skip.T if self.settings["skip"] else result
+    def reconstruct_batch(self, x: Tensor, codes: Tensor) -> Tensor:
+        shift, _, factor = _row_units(x, self.settings["normalize"])
+        result = (codes @ self.directions + self.offset) * factor + shift
+        return result + x @ self.skip.T if self.settings["skip"] else result
 
     def forward(self, x: Matrix) -> Tensor:
         """The reconstruction of `x`, or for a transcoder its prediction."""
         rows = as_rows(x)
         check_rows(self, rows)
         with own_modes(grad=False):
-            parts = (self._rebuild(*pair).to(rows.device) for pair in encoded_batches(self, rows))
-            return gathered(parts, len(rows))
+            parts = (self.reconstruct_batch(*pair) for pair in encoded_batches(self, rows))
+            return gathered((part.to(rows.device) for part in parts), len(rows))
 
-
+# %% ../../nbs/4_dictionaries/431_imported.ipynb #c026746a
 def imported(rule: str, weights: Mapping[str, Tensor], **options: Any) -> Imported:
-    """An `Imported` with copies of `weights`, which are named as its buffers are, less the `_`."""
+    """An `Imported` with this `rule`, these `options`, and copies of the named `weights`."""
     n_atoms, width = weights["atoms"].shape
     with own_modes(grad=False):
         dictionary = Imported(width, n_atoms, rule, **options)
-        dictionary.load_state_dict({f"_{name}": value for name, value in weights.items()})
+        restore_tensors(dictionary, {f"_{name}": value for name, value in weights.items()})
         return dictionary.to(weights["atoms"].device).eval()
 
 # %% ../../nbs/4_dictionaries/431_imported.ipynb #c4658e74
-class Checkpoint:
-    """Another library's settings and tensors, which are checked as they are taken."""
+class ForeignSettings:
+    """Another library's settings, which are checked as they are read."""
 
-    def __init__(
-        self, name: str, settings: Mapping[str, Any], tensors: Mapping[str, Tensor]
-    ) -> None:
-        self.name, self.settings, self.tensors = name, dict(settings), dict(tensors)
+    def __init__(self, name: str, settings: Mapping[str, Any]) -> None:
+        self.name, self.settings = name, dict(settings)
 
     def refuse(self, option: str, remedy: str = "") -> InputError:
+        """The error for an `option` that is not supported, with a `remedy`."""
         remedy = remedy or "Open it with its own library, and use as_dictionary(atoms=, encode=)."
         value = self.settings.get(option)
         return InputError(f"{self.name} has {option}={value!r}, which is not supported. {remedy}")
 
     def damaged(self, cause: str) -> FormatError:
+        """The error for files that cannot be right, for this `cause`."""
         return FormatError(
             f"{self.name} is damaged or mismatched: {cause}. Fetch or save it again."
         )
 
     def get(self, option: str, kind: type, default: Any = None) -> Any:
-        """A setting of the given type. Numbers are finite and not negative."""
+        """The setting `option`, or `default`, of type `kind`. Numbers are finite, and from 0 up."""
         value = default if self.settings.get(option) is None else self.settings[option]
         fits = type(value) is kind or (kind is float and type(value) is int)
         if not fits or (kind in (int, float) and not 0 <= value < float("inf")):
@@ -148,26 +171,38 @@ class Checkpoint:
         return value
 
     def count(self, option: str, default: int | None = None, most: float = float("inf")) -> int:
+        """The setting `option`, or `default`, as a whole number from 1 to `most`."""
         value: int = self.get(option, int, default)
         if not 1 <= value <= most:
             raise self.damaged(f"its setting {option} cannot be {value}")
         return value
 
     def choice(self, option: str, choices: Collection[str], default: str) -> str:
+        """The setting `option`, or `default`, which must be one of the `choices`."""
         value: str = self.get(option, str, default)
         if value not in choices:
             raise self.refuse(option)
         return value
 
     def allow_only(self, options: Collection[str]) -> None:
-        """Refuse any other setting, unless it is switched off."""
+        """Refuse any setting but these `options`, unless it is switched off."""
         for option, value in self.settings.items():
             if option not in options and value and value != "none":
                 remedy = "Upgrade centroid_affinity, or remove it if it has no effect on the codes."
                 raise self.refuse(option, remedy)
 
+# %% ../../nbs/4_dictionaries/431_imported.ipynb #5d781d2c
+class ForeignSae(ForeignSettings):
+    """Another library's settings and tensors. `name` is what messages call them."""
+
+    def __init__(
+        self, name: str, settings: Mapping[str, Any], tensors: Mapping[str, Tensor]
+    ) -> None:
+        super().__init__(name, settings)
+        self.tensors = dict(tensors)
+
     def take(self, name: str, *shape: int) -> Tensor:
-        """A tensor of the given shape, in float32."""
+        """The tensor called `name`, which must have this `shape`, in float32."""
         if name not in self.tensors:
             raise self.damaged(f"it has no tensor {name}")
         tensor = self.tensors.pop(name).detach()
@@ -180,7 +215,7 @@ class Checkpoint:
         return tensor.float()
 
     def finish(self, rule: str, weights: Mapping[str, Tensor], **options: Any) -> Imported:
-        """The dictionary, provided that no tensor is left over."""
+        """`imported(rule, weights, **options)`, provided that no tensor is left over."""
         if self.tensors:
             raise self.damaged(f"its settings have no use for the tensors {some(self.tensors)}")
         return imported(rule, weights, **options)

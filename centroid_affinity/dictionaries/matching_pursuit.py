@@ -16,7 +16,7 @@ from .sparse_step import largest
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_dictionaries/403_matching_pursuit.ipynb #ad155f45
+# %% ../../nbs/4_dictionaries/403_matching_pursuit.ipynb #c401ec8b
 def _best(scores: Tensor) -> tuple[Tensor, Tensor]:
     value, atom = largest(scores, 1)
     return value.relu(), atom[:, 0]
@@ -30,7 +30,7 @@ def _pursue_plainly(r: Tensor, atoms: Tensor, k: int) -> Tensor:
         chosen.append(atom)
     return torch.stack(chosen)
 
-
+# %% ../../nbs/4_dictionaries/403_matching_pursuit.ipynb #ad155f45
 def _pursue_with_gram(scores: Tensor, gram: Tensor, k: int) -> Tensor:
     chosen, overlaps = [], torch.empty_like(scores)
     for _ in range(k):
@@ -42,7 +42,7 @@ def _pursue_with_gram(scores: Tensor, gram: Tensor, k: int) -> Tensor:
 
 @torch.no_grad()
 def pursue(r: Tensor, atoms: Tensor, k: int, dtype: torch.dtype) -> Tensor:
-    """The atom that each row takes in each round, as a `[k, n]` table."""
+    """Which of the `atoms` each row of `r` takes in each of `k` rounds, scored in `dtype`."""
     n_atoms, rounded = len(atoms), atoms.to(dtype)
     if n_atoms > min(2**14, (k - 1) * len(r)):
         return _pursue_plainly(r.to(dtype), rounded, k)
@@ -57,15 +57,15 @@ class MatchingPursuit(SparseAutoencoder):
     kind = "mp"
     format_name = "sae/mp"
 
-    def _rates(self) -> dict[str, float]:
+    def rate_multiples(self) -> dict[str, float]:
         # With no encoder to keep in step, the atoms can move faster, and end with less error.
-        return {"_decoder": 3.0}
+        return {"decoder": 3.0}
 
     def _rounds(self, z: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The final residual, and the dense codes."""
-        r = z - self._offset
+        r = z - self.offset
         chosen, amounts = pursue(r, self.atoms, self.k, dtype), []
-        for atoms in F.embedding(chosen, self._decoder):
+        for atoms in F.embedding(chosen, self.decoder):
             amount = (atoms * r).sum(1, keepdim=True).relu()
             r = r - amount * atoms
             amounts.append(amount.detach())
@@ -74,9 +74,9 @@ class MatchingPursuit(SparseAutoencoder):
             codes.scatter_add_(1, atom[:, None], amount)
         return r, codes
 
-    def _codes(self, z: Tensor) -> Tensor:
+    def codes(self, z: Tensor) -> Tensor:
         return self._rounds(z, z.dtype)[1]
 
-    def _loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
         residual, codes = self._rounds(batch.z, batch.dtype)
         return squared_norm(residual), codes.sign_().sum(0)

@@ -6,8 +6,9 @@
 from __future__ import annotations
 
 import tempfile
+import unicodedata
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import IO, Any
 
@@ -24,15 +25,42 @@ from centroid_affinity.core.dictionary import (
     encoded_batches,
     placed,
 )
-from ..core.errors import InputError, as_labels, check_finite, warn
-from ..core.rows import Matrix, as_rows, gathered
+from ..core.errors import InputError, as_labels, check_finite, some, warn
+from ..core.rows import Matrix, Rows, as_rows, gathered
 
 # %% auto #0
 __all__ = ['probe_accuracy']
 
+# %% ../../nbs/4_dictionaries/411_probes.ipynb #97f48730
+def class_names(x: Matrix, labels: Tensor) -> list[str]:
+    """What `labels` stand for, if they are those of the rows `x`. Any others are bare numbers."""
+    return x.classes if isinstance(x, Rows) and torch.equal(x.labels, labels) else []
+
+
+def _spelling(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def match_classes(names: Sequence[str], onto: Sequence[str]) -> list[int]:
+    """Each of the `names`' place in the list `onto`. Those that it lacks follow on from its end."""
+    exact, taken = {name: place for place, name in enumerate(onto)}, set(names)
+    loose = {_spelling(name): place for name, place in exact.items() if name not in taken}
+    beyond = iter(range(len(onto), len(onto) + len(names)))
+    places = [exact[name] if name in exact else loose.pop(_spelling(name), -1) for name in names]
+    return [next(beyond) if place < 0 else place for place in places]
+
+
+def check_shared_classes(trained: Sequence[str], given: Sequence[str]) -> None:
+    """Refuse to score on the classes `given` if none of them is among the `trained` ones."""
+    if min(match_classes(given, trained)) >= len(trained):
+        raise InputError(
+            f"These rows have the classes {some(given)}, and training had {some(trained)}. "
+            "Name them alike, or pass rows.tensor() to match labels by their numbers."
+        )
+
 # %% ../../nbs/4_dictionaries/411_probes.ipynb #bcb3e019
 def as_csr(codes: Tensor) -> Any:
-    """Dense or sparse codes as a SciPy sparse array."""
+    """Dense or sparse `codes` as a SciPy sparse array."""
     from scipy.sparse import csr_array
 
     entries = codes.detach().to_sparse().cpu().coalesce()
@@ -90,10 +118,15 @@ def _column_moments(blocks: Iterable[Any]) -> tuple[NDArray[Any], NDArray[Any], 
         size += block.size
     return scaler.mean_, scaler.var_, size
 
-# %% ../../nbs/4_dictionaries/411_probes.ipynb #17b11e43
+# %% ../../nbs/4_dictionaries/411_probes.ipynb #1dbf0046
 _C = 0.1
 _IN_MEMORY = 2**20  # numbers
 _Linear = tuple[NDArray[Any], NDArray[Any]]
+
+
+def _check_converged(converged: bool) -> None:
+    if not converged:
+        warn("The probe stopped before it converged, so its accuracy may be a little low.")
 
 
 def _fit_whole(table: _Table, y: NDArray[Any], mean: NDArray[Any], scale: float) -> _Linear:
@@ -114,7 +147,7 @@ def _fit_whole(table: _Table, y: NDArray[Any], mean: NDArray[Any], scale: float)
         weights, bias = weights * [-0.5, 0.5], bias * [-0.5, 0.5]
     return weights, bias - mean @ weights
 
-
+# %% ../../nbs/4_dictionaries/411_probes.ipynb #0bb91515
 def _cross_entropy(table: _Table, y: NDArray[Any], linear: _Linear) -> tuple[float, _Linear]:
     """The summed loss and its gradient, from one pass."""
     (weights, bias), loss, start = linear, 0.0, 0
@@ -129,7 +162,7 @@ def _cross_entropy(table: _Table, y: NDArray[Any], linear: _Linear) -> tuple[flo
         loss, start = loss - logs[truth].sum(), start + n
     return loss, (by_weights, by_bias)
 
-
+# %% ../../nbs/4_dictionaries/411_probes.ipynb #1eac5b05
 def _fit_streaming(
     table: _Table, y: NDArray[Any], mean: NDArray[Any], variance: NDArray[Any], scale: float
 ) -> _Linear:
@@ -159,12 +192,7 @@ def _fit_streaming(
     _check_converged(found.status != 1)
     return linear(found.x)
 
-
-def _check_converged(converged: bool) -> None:
-    if not converged:
-        warn("The probe stopped before it converged, so its accuracy may be a little low.")
-
-
+# %% ../../nbs/4_dictionaries/411_probes.ipynb #ec022c6d
 def _fit(table: _Table, labels: Tensor) -> Callable[[Any], Tensor]:
     """Fit a probe, and return the function that gives the classes of a block."""
     classes, y = labels.unique(return_inverse=True)
@@ -183,7 +211,7 @@ def _fit(table: _Table, labels: Tensor) -> Callable[[Any], Tensor]:
 
 
 def fit_probe(x: Matrix, labels: Tensor) -> Callable[[Any], Tensor]:
-    """Fit a probe to rows, and return the function that gives the classes of a NumPy array."""
+    """Fit a probe to `x` and `labels`, and return the function that labels a NumPy array."""
     return _fit(_Table("x", x, None, 2), labels)
 
 # %% ../../nbs/4_dictionaries/411_probes.ipynb #97c07de6
@@ -198,8 +226,9 @@ def probe_accuracy(
 ) -> float:
     """The accuracy on `test` of a logistic regression fitted on `train`. Both may be sparse.
 
-    With a `dictionary`, the probe reads its codes of those rows, which are made on `device`. The
-    regression runs on the CPU, and streams large tables.
+    `train_labels` and `test_labels` give each row's class. Where both are the `labels` of extracted
+    rows, classes are matched by name. With a `dictionary`, the probe reads its codes of those rows,
+    which are made on `device`. The regression runs on the CPU, and streams large tables.
     """
     if dictionary is not None:
         check_dictionary("dictionary", dictionary)
@@ -209,5 +238,8 @@ def probe_accuracy(
     truth = as_labels("test_labels", test_labels, held_out.n)
     if seen.width != held_out.width:
         raise InputError(f"train has width {seen.width}, but test has {held_out.width}.")
+    if (trained := class_names(train, y)) and (given := class_names(test, truth)):
+        check_shared_classes(trained, given)
+        truth = torch.tensor(match_classes(given, trained))[truth]
     guesses = gathered(map(_fit(seen, y), held_out), held_out.n)
     return float((guesses == truth).double().mean())

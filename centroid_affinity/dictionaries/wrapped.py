@@ -25,13 +25,13 @@ from centroid_affinity.core.errors import (
     check_finite,
 )
 from ..core.files import PathLike
-from .imported import Checkpoint
+from .imported import ForeignSae
 from .sae_formats import read_sae_lens, read_sparsify
 
 # %% auto #0
 __all__ = ['as_dictionary', 'as_transformer']
 
-# %% ../../nbs/4_dictionaries/430_wrapped.ipynb #d8fd1fe1
+# %% ../../nbs/4_dictionaries/430_wrapped.ipynb #5bf1b540
 @contextmanager
 def _evaluating(function: Callable[[Tensor], Any]) -> Iterator[None]:
     owner = getattr(function, "__self__", function)
@@ -56,13 +56,31 @@ def _as_offset(offset: Any, atoms: Tensor) -> Tensor:
     check_finite("offset", values)
     return values
 
+# %% ../../nbs/4_dictionaries/430_wrapped.ipynb #1a38bafc
+def _non_negative(codes: Tensor, shape: tuple[int, int], signed: bool) -> Tensor:
+    if codes.shape != shape:
+        raise InputError(
+            f"For {shape[0]} rows and {shape[1]} atoms, encode must return the shape "
+            f"{[*shape]}, not {[*codes.shape]}. atoms needs one row for each atom."
+        )
+    check_finite("the result of encode", codes)
+    if signed:
+        return torch.cat([codes, -codes], dim=1).relu_()
+    if (lowest := float(codes.min())) < 0:
+        raise InputError(
+            f"The encoder gave a negative code ({lowest:.3g}). Call as_dictionary with "
+            "signed=True, which adds each atom's opposite."
+        )
+    return codes
 
+# %% ../../nbs/4_dictionaries/430_wrapped.ipynb #d8fd1fe1
 class Wrapped(Dictionary):
     """A copy of some atoms, and a function that gives their codes."""
 
     kind = "wrapped"
-    _atoms: Tensor
-    _offset: Tensor
+    is_movable = False  # the encoder runs where its own weights are
+    directions: Tensor
+    offset: Tensor
 
     def __init__(
         self, atoms: Any, encode: Callable[[Tensor], Any], offset: Any = None, signed: bool = False
@@ -73,41 +91,28 @@ class Wrapped(Dictionary):
         if not callable(encode):
             raise InputTypeError(f"encode must be a function from rows to codes, not {encode!r}.")
         super().__init__(signed=signed)
-        self.register_buffer("_atoms", torch.cat([given, -given]) if signed else given)
-        self.register_buffer("_offset", _as_offset(offset, given))
+        self.register_buffer("directions", torch.cat([given, -given]) if signed else given)
+        self.register_buffer("offset", _as_offset(offset, given))
         # In a tuple, a module does not become our child, which `to` and `eval` would change.
         self._encoder = encode, given.device, len(given)
 
     @property
     def atoms(self) -> Tensor:
-        return self._atoms
+        return self.directions
 
     def encode_batch(self, x: Tensor) -> Tensor:
         encode, device, n_atoms = self._encoder
         if not len(x):
-            return x.new_zeros(0, len(self._atoms))
+            return x.new_zeros(0, len(self.directions))
         with _evaluating(encode):
             found = as_tensor("the result of encode", encode(x.to(device, copy=True)))
         codes = found.to_dense().to(x, copy=True)
-        if codes.shape != (len(x), n_atoms):
-            raise InputError(
-                f"For {len(x)} rows and {n_atoms} atoms, encode must return the shape "
-                f"[{len(x)}, {n_atoms}], not {[*codes.shape]}. atoms needs one row for each atom."
-            )
-        check_finite("the result of encode", codes)
-        if self.settings["signed"]:
-            return torch.cat([codes, -codes], dim=1).relu_()
-        if (lowest := float(codes.min())) < 0:
-            raise InputError(
-                f"The encoder gave a negative code ({lowest:.3g}). Call as_dictionary with "
-                "signed=True, which adds each atom's opposite."
-            )
-        return codes
+        return _non_negative(codes, (len(x), n_atoms), self.settings["signed"])
 
     def decode_batch(self, codes: Tensor) -> Tensor:
-        return codes @ self._atoms + self._offset
+        return codes @ self.directions + self.offset
 
-    def save(self, folder: PathLike) -> Path:
+    def save(self, folder: PathLike, *, overwrite: bool = False) -> Path:
         raise InputError(
             "This dictionary's encoder is a function, and code is never saved. Save what it was "
             "made from, and call as_dictionary again."
@@ -161,8 +166,8 @@ def _from_library(sae: Any, signed: bool) -> Dictionary:
     _check_not_overridden(sae, library, methods)
     name, settings = f"This {type(sae).__name__}", sae.cfg.to_dict()
     if library == "sae_lens":
-        return read_sae_lens(Checkpoint(name, settings, sae.state_dict()))
-    return read_sparsify(Checkpoint(name, {**settings, "d_in": sae.d_in}, sae.state_dict()))
+        return read_sae_lens(ForeignSae(name, settings, sae.state_dict()))
+    return read_sparsify(ForeignSae(name, {**settings, "d_in": sae.d_in}, sae.state_dict()))
 
 # %% ../../nbs/4_dictionaries/430_wrapped.ipynb #4a5aa5c8
 def as_dictionary(
@@ -173,7 +178,7 @@ def as_dictionary(
     offset: Any = None,
     signed: bool = False,
 ) -> Dictionary:
-    """A SAELens, sparsify or overcomplete autoencoder, or `atoms` and `encode`, as a `Dictionary`.
+    """An `sae` from SAELens, sparsify or overcomplete, or `atoms` and `encode`, as a `Dictionary`.
 
     `atoms` is `[atoms, d]`. `encode` maps a float32 `[n, d]` tensor, on the atoms' device, to
     `[n, atoms]` codes, and a row is rebuilt as `codes @ atoms + offset`. If codes can be negative,
@@ -188,10 +193,11 @@ def as_dictionary(
 
 # %% ../../nbs/4_dictionaries/430_wrapped.ipynb #93a6e9f4
 def as_transformer(kind: str | Dictionary = "topk", **options: Any) -> Any:
-    """A scikit-learn transformer from rows to codes, for any kind of `fit_sae` or `fit_dictionary`.
+    """A scikit-learn transformer from rows to codes, with a dictionary of this `kind`.
 
-    `options` are `fit_sae`'s, of which the classical kinds use `n_atoms` and `seed`; `sparse=True`
-    gives SciPy sparse codes. Given a `Dictionary` as `kind`, `fit` keeps it as it is.
+    `kind` is any of `fit_sae` or `fit_dictionary`. `options` are `fit_sae`'s, of which the
+    classical kinds use `n_atoms` and `seed`; `sparse=True` gives SciPy sparse codes. Given a
+    `Dictionary` as `kind`, `fit` keeps it as it is.
     """
     from centroid_affinity.dictionaries.estimator import DictionaryTransformer
 

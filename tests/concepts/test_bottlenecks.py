@@ -14,6 +14,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import f1_score, roc_auc_score
 
 import centroid_affinity as ca
+from centroid_affinity.concepts.supervised import CLASS_SPREAD
 from centroid_affinity.core.rows import Samples, as_rows
 
 KINDS = ["joint", "sequential", "independent", "stochastic", "posthoc"]
@@ -84,7 +85,7 @@ def shapley_values(cbm, row, label):
     codes, gains = cbm.encode(row)[0], torch.zeros(len(cbm.names))
 
     def score(chosen):
-        given = {n: codes[j] if j in chosen else cbm._usual[j] for j, n in enumerate(cbm.names)}
+        given = {n: codes[j] if j in chosen else cbm.mean_codes[j] for j, n in enumerate(cbm.names)}
         logits = cbm.predict_proba(row, given)[0].log()
         return logits[label] - logits.mean()
 
@@ -153,8 +154,8 @@ def test_a_huge_column_does_not_hide_the_others():
 
 
 def test_the_joint_class_layer_has_no_bias_unless_a_class_has_no_concept():
-    assert not ca.fit_cbm(X[Y > 0], Y[Y > 0], C[Y > 0], steps=20)._classes.bias.any()
-    assert ca.fit_cbm(X, Y, C, steps=20)._classes.bias.any()
+    assert not ca.fit_cbm(X[Y > 0], Y[Y > 0], C[Y > 0], steps=20).class_layer.bias.any()
+    assert ca.fit_cbm(X, Y, C, steps=20).class_layer.bias.any()
 
 
 def test_many_class_sorted_rows_are_streamed():
@@ -190,7 +191,7 @@ def test_rows_that_match_nothing_and_classes_with_no_row_are_reported():
 
 def test_the_independent_class_layer_is_a_logistic_regression_on_the_truth():
     cbm, spread = ca.fit_cbm(X, Y, C, "independent", steps=1500), 0.5
-    reference = LogisticRegression(C=ca.concepts.training._CLASS_SPREAD**2 / 3, tol=1e-8)
+    reference = LogisticRegression(C=CLASS_SPREAD**2 / 3, tol=1e-8)
     expected = reference.fit((C / spread).numpy(), Y).predict_proba((BITS / spread).numpy())
     assert np.allclose(cbm.predict_proba(X[:8], BITS), expected, atol=0.005)
 

@@ -16,7 +16,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.utils.estimator_checks import check_estimator
 
 import centroid_affinity as ca
-from centroid_affinity.dictionaries import classical as learners
+from centroid_affinity.dictionaries import classical
 
 KINDS = ["kmeans", "pca", "nmf", "archetypes"]
 
@@ -107,7 +107,7 @@ def test_a_class_sorted_table_too_large_to_load(fits, kind, monkeypatch):
     x = blends(3000, 3)
     x = x[fits["kmeans"].encode(x).argmax(1).argsort()]
     whole = ca.evaluate(ca.fit_dictionary(x, kind, n_atoms=6), TEST).explained_variance
-    monkeypatch.setattr(learners, "_IN_MEMORY", 3000)
+    monkeypatch.setattr(classical, "_IN_MEMORY", 3000)
     streamed = ca.evaluate(ca.fit_dictionary(x, kind, n_atoms=6), TEST).explained_variance
     assert streamed > whole - 0.02
 

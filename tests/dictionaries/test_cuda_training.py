@@ -28,7 +28,7 @@ def x():
 
 def trainer_on(device, sae, precision="float32"):
     sae = copy.deepcopy(sae).to(device).requires_grad_()
-    sae._decoder.requires_grad_(sae.kind != "archetypal")
+    sae.decoder.requires_grad_(sae.kind != "archetypal")
     return Trainer(sae, Plan(100, 4096, 1e-3, 10, precision))
 
 

@@ -12,12 +12,12 @@ from scipy.optimize import linear_sum_assignment
 from sklearn.decomposition import PCA
 
 import centroid_affinity as ca
-from centroid_affinity.core import kernels as products
+from centroid_affinity.core import kernels
 from centroid_affinity.core.devices import generator, seeded
 from centroid_affinity.core.kernels import affine
 from centroid_affinity.data.digits import digits
 from centroid_affinity.dictionaries.autoencoder import Batch
-from centroid_affinity.dictionaries.families import FAMILIES, fit_family
+from centroid_affinity.dictionaries.families import FAMILIES
 from centroid_affinity.dictionaries.matching_pursuit import _pursue_plainly, pursue
 from centroid_affinity.dictionaries.sparse_step import largest, top_scores
 from centroid_affinity.dictionaries.thresholds import _top_places
@@ -127,43 +127,41 @@ def test_heavy_tails_and_repeated_rows(kind):
 
 def dense_loss(sae, z):
     """Each family's loss from its definition, with every product dense."""
-    atoms, penalty = sae._decoder, 0
+    atoms, penalty = sae.decoder, 0
     if sae.kind == "mp":
-        r = z - sae._offset
+        r = z - sae.offset
         for _ in range(sae.k):
             amount, atom = (r @ atoms.T).max(1, keepdim=True)
             r = r - amount.relu() * atoms[atom[:, 0]]
         return r.square().sum()
-    p = z @ sae._encoder.T + sae._bias
+    p = z @ sae.encoder.T + sae.bias
     if sae.kind == "archetypal":
-        atoms = F.normalize(sae._logits.softmax(1) @ sae._points + sae._slack, dim=1)
+        atoms = F.normalize(sae.logits.softmax(1) @ sae.points + sae.slack, dim=1)
     if sae.kind in ("topk", "archetypal"):
         codes = p.relu() * (p >= p.topk(sae.k).values[:, -1:])
     elif sae.kind == "batchtopk":
         codes = p.relu() * (p >= p.flatten().topk(sae.k * len(z)).values[-1])
     elif sae.kind == "vanilla":
         codes = p.relu()
-        penalty = sae._penalty_weight() * codes.sum()
+        penalty = sae.penalty_weight() * codes.sum()
     else:
-        theta, width = sae._threshold, sae._bandwidth()
+        theta, width = sae.threshold, sae.bandwidth()
         kernel, change = ((p - theta).abs() < width / 2) / width, theta - theta.detach()
         codes = p * (p > theta) - (theta * kernel).detach() * change
-        penalty = sae._penalty_weight() * ((p > theta).double() - kernel.detach() * change).sum()
-    return (codes @ atoms + sae._offset - z).square().sum() + penalty
+        penalty = sae.penalty_weight() * ((p > theta).double() - kernel.detach() * change).sum()
+    return (codes @ atoms + sae.offset - z).square().sum() + penalty
 
 
 @every_kind
 def test_sparse_gradients_equal_dense_autograd(kind):
     sae = ca.fit_sae(TRAIN, kind, k=8, steps=100).double().requires_grad_()
-    learned = [
-        p for name, p in sae.named_parameters() if (kind, name) != ("archetypal", "_decoder")
-    ]
-    sae._decoder.requires_grad_(kind != "archetypal")
-    z = sae._standardise(TRAIN[:64].double())
-    active = (sae._codes(z) > 0).sum(0)
+    learned = [p for name, p in sae.named_parameters() if (kind, name) != ("archetypal", "decoder")]
+    sae.decoder.requires_grad_(kind != "archetypal")
+    z = sae.standardise(TRAIN[:64].double())
+    active = (sae.codes(z) > 0).sum(0)
     expected = dense_loss(sae, z)
     dense = torch.autograd.grad(expected, learned)
-    loss, usage = sae._loss(Batch(z, z, len(z), z.dtype))
+    loss, usage = sae.loss(Batch(z, z, len(z), z.dtype))
     assert torch.isclose(loss, expected, rtol=1e-10)
     assert usage.sum() == 8 * 64 if kind == "batchtopk" else torch.equal(usage.long(), active)
     for ours, theirs in zip(torch.autograd.grad(loss, learned), dense, strict=True):
@@ -210,7 +208,7 @@ def test_a_batchs_top_places_are_topk(n, count, ties):
 
 @pytest.mark.parametrize("onednn", [False, torch.backends.mkldnn.is_available()])
 def test_the_fast_product_takes_any_layout(onednn, monkeypatch):
-    monkeypatch.setattr(products, "onednn_takes", lambda dtype: onednn)
+    monkeypatch.setattr(kernels, "onednn_takes", lambda dtype: onednn)
     with seeded(0):
         x, weight, bias = torch.randn(30, 14).T[::2], torch.randn(30, 11).T, torch.randn(22)[::2]
     assert torch.allclose(affine(x, weight, bias), F.linear(x, weight, bias), atol=1e-5)
@@ -227,7 +225,7 @@ def test_targets_may_have_their_own_width_and_units(kind):
     with seeded(0):
         mix = torch.randn(64, 10)
     y, new_y = (500 + 40 * (x @ mix).relu() for x in (TRAIN, TEST))
-    sae = fit_family(FAMILIES[kind], TRAIN, y, k=8, steps=300)
+    sae = ca.fit_transcoder(TRAIN, y, kind, k=8, steps=300)
     assert (sae(TEST) - new_y).square().sum() < 0.2 * (new_y - new_y.mean(0)).square().sum()
 
 

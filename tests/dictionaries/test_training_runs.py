@@ -15,13 +15,13 @@ import centroid_affinity as ca
 from centroid_affinity.core.processes import ProcessGroup, sole_writer
 from centroid_affinity.core.rows import as_rows
 from centroid_affinity.data.digits import digits
-from centroid_affinity.dictionaries import training
+from centroid_affinity.dictionaries import checkpoints, training
 from centroid_affinity.dictionaries.families import FAMILIES, _set_aside
 
 TRAIN, TEST = (part.tensors[0].flatten(1) for part in digits().values())
 PREAMBLE = """
 import os, signal, sys, torch, centroid_affinity as ca
-from centroid_affinity.dictionaries import training
+from centroid_affinity.dictionaries import checkpoints, training
 from centroid_affinity.dictionaries.families import FAMILIES
 folder = sys.argv[1]
 x = torch.load(f"{folder}/x.pt")
@@ -53,11 +53,11 @@ def test_a_full_disk_loses_only_the_last_checkpoint(kind, tmp_path, monkeypatch)
             raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(ca.InputError, match=r"No space.*again"):
-        patch.setattr(training, "_SECONDS_BETWEEN_CHECKPOINTS", -1)
+        patch.setattr(checkpoints, "_SECONDS_BETWEEN_CHECKPOINTS", -1)
         patch.setattr(os, "fsync", fsync)
         ca.fit_sae(TRAIN, kind, out=tmp_path, **options)
     assert saved_step(tmp_path) == 13
-    monkeypatch.setattr(training, "_start", lambda *_: pytest.fail("the run began again"))
+    monkeypatch.setattr(training, "_initialise", lambda *_: pytest.fail("the run began again"))
     resumed = ca.fit_sae(TRAIN, kind, out=tmp_path, **options)
     finished = ca.fit_sae(TRAIN, kind, out=tmp_path, **options)
     monkeypatch.undo()
@@ -70,7 +70,7 @@ def test_a_full_disk_loses_only_the_last_checkpoint(kind, tmp_path, monkeypatch)
 def test_a_run_killed_in_the_middle_of_a_write_resumes(tmp_path):
     body = f"""
 torch.set_num_threads({torch.get_num_threads()})
-training._SECONDS_BETWEEN_CHECKPOINTS, calls = -1, iter(range(10**6))
+checkpoints._SECONDS_BETWEEN_CHECKPOINTS, calls = -1, iter(range(10**6))
 os.fsync = lambda _: next(calls) == 2 * 17 + 1 and os.kill(os.getpid(), signal.SIGKILL)
 ca.fit_sae(x, "jumprelu", steps=40, out=f"{{folder}}/sae")
 """
@@ -86,7 +86,8 @@ def test_a_checkpoint_of_other_rows_is_not_continued(tmp_path):
     changed = TRAIN.clone()
     changed[700, 20] += 1
     ca.fit_sae(TRAIN, steps=10, out=tmp_path)
-    assert same(ca.fit_sae(changed, steps=10, out=tmp_path), ca.fit_sae(changed, steps=10))
+    again = ca.fit_sae(changed, steps=10, out=tmp_path, overwrite=True)
+    assert same(again, ca.fit_sae(changed, steps=10))
 
 
 def test_a_damaged_checkpoint_is_named(tmp_path):

@@ -12,7 +12,7 @@ from torch import nn
 
 import centroid_affinity as ca
 from centroid_affinity.core.devices import generator, seeded
-from centroid_affinity.dictionaries.families import FAMILIES, fit_family
+from centroid_affinity.dictionaries.families import FAMILIES
 
 X = 100 + 30 * torch.randn(300, 6, generator=generator(1))
 FILES = {"sae_lens": "sae_weights.safetensors", "sparsify": "sae.safetensors"}
@@ -41,7 +41,7 @@ def hub(tmp_path, monkeypatch):
 
 def edited(sae, folder, library, settings=(), tensors=()):
     """An export, with some settings and tensors replaced; `None` removes one."""
-    ca.export_dictionary(sae, folder, library)
+    ca.export_dictionary(sae, folder, library, overwrite=True)
     config = json.loads((folder / "cfg.json").read_text()) | dict(settings)
     weights = {k: v.clone() for k, v in load_file(folder / FILES[library]).items()} | dict(tensors)
     (folder / "cfg.json").write_text(json.dumps({k: v for k, v in config.items() if v is not None}))
@@ -121,7 +121,7 @@ def test_mismatched_files(sae, tmp_path, library, settings, tensors, message):
 @pytest.mark.parametrize("library", FILES)
 def test_damaged_files_are_named(sae, tmp_path, library):
     for name in ("cfg.json", FILES[library]):
-        whole = (ca.export_dictionary(sae, tmp_path, library) / name).read_bytes()
+        whole = (ca.export_dictionary(sae, tmp_path, library, overwrite=True) / name).read_bytes()
         for content in (b"", whole[:20], whole[:-8], b"[]", b"\xff\xfe\xfd"):
             (tmp_path / name).write_bytes(content)
             with pytest.raises(ca.FormatError, match=f"{name} is damaged"):
@@ -129,7 +129,7 @@ def test_damaged_files_are_named(sae, tmp_path, library):
     (tmp_path / FILES[library]).write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(ca.FormatError, match="git lfs pull"):
         ca.load(tmp_path)
-    (ca.export_dictionary(sae, tmp_path, library) / "cfg.json").unlink()
+    (ca.export_dictionary(sae, tmp_path, library, overwrite=True) / "cfg.json").unlink()
     with pytest.raises(ca.FormatError, match=r"cfg\.json is missing"):
         ca.load(tmp_path)
 
@@ -158,10 +158,10 @@ def test_codes_that_do_not_determine_the_reconstruction(sae, tmp_path):
 
 
 def test_our_transcoder_goes_to_sparsify(tmp_path):
-    ours = fit_family(FAMILIES["topk"], X, (X / 30).sin(), k=3, steps=30)
+    ours = ca.fit_transcoder(X, (X / 30).sin(), k=3, steps=30)
     again = ca.load(ca.export_dictionary(ours, tmp_path, "sparsify"))
     torch.testing.assert_close((again.encode(X), again(X)), (ours.encode(X), ours(X)))
-    narrow = fit_family(FAMILIES["topk"], X, X[:, :2], steps=0)
+    narrow = ca.fit_transcoder(X, X[:, :2], steps=0)
     for dictionary, library in [(ours, "sae_lens"), (narrow, "sparsify")]:
         with pytest.raises(ca.InputError, match="format='sparsify'"):
             ca.export_dictionary(dictionary, tmp_path / "other", library)
@@ -171,10 +171,11 @@ def test_our_transcoder_goes_to_sparsify(tmp_path):
 
 def test_a_folder_holds_one_thing(sae, tmp_path):
     for folder in (sae.save(tmp_path / "a"), ca.export_dictionary(sae, tmp_path / "b", "sparsify")):
-        with pytest.raises(ca.InputError, match="a folder of its own"):
-            ca.export_dictionary(sae, folder, "sae_lens")
+        with pytest.raises(ca.InputError, match="already holds"):
+            ca.export_dictionary(sae, folder, "sae_lens", overwrite=True)
+    shutil.copytree(tmp_path / "a", tmp_path / "b", dirs_exist_ok=True)
     with pytest.raises(ca.InputError, match="a folder of its own"):
-        ca.load(sae.save(tmp_path / "b"))
+        ca.load(tmp_path / "b")
 
 
 def test_a_repository_with_subfolders_and_revisions(sae, hub):
