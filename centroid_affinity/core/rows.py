@@ -47,7 +47,7 @@ class Samples:
         return len(self.paths)
 
     def in_split(self, name: str) -> Tensor:
-        """A mask of the samples in the named split."""
+        """A mask of the samples in the split with this `name`."""
         check_choice("split", name, [*sorted(set(self.splits)), "held_out"])
         splits = np.array(self.splits)
         return torch.from_numpy(splits != "train" if name == "held_out" else splits == name)
@@ -60,17 +60,10 @@ class Samples:
         grouped = {} if self.groups is None else {"group": self.groups}
         return pd.DataFrame(columns | grouped).rename_axis("sample")
 
-
-@cache
-def keep_freed_memory() -> None:
-    # Until glibc has freed one large block, it returns each batch's memory to the system, and
-    # fetching it again doubles the time of a pass.
-    np.empty(31 << 20, np.uint8)
-
-# %% ../../nbs/0_core/004_rows.ipynb #00b29f0e
+# %% ../../nbs/0_core/004_rows.ipynb #07648519
 @dataclass(frozen=True, eq=False, repr=False)
-class Rows:
-    """A lazy `[n, d]` array. `source` names the model, component and space that it came from."""
+class RowIndex:
+    """Which rows are meant, and where each came from."""
 
     _read: Callable[[Tensor], Tensor]
     _index: Tensor
@@ -88,6 +81,36 @@ class Rows:
         named = [key for key in ("model", "component", "space", "tokens") if self.source.get(key)]
         origin = "".join(f", {key}={self.source[key]!r}" for key in named)
         return f"Rows({len(self)} × {self.width}{origin})"
+
+    def __getitem__(self, chosen: Any) -> Any:
+        """A slice, mask or list of indices gives `Rows`; one index gives that row's values."""
+        if isinstance(chosen, tuple):
+            return self._read(self._index)[chosen]
+        if isinstance(chosen, slice):
+            chosen = np.arange(len(self))[chosen]
+        chosen = as_tensor("the selection", chosen).cpu()
+        if chosen.ndim == 0:
+            return self._read(self._index[chosen[None]])[0]
+        chosen = chosen if chosen.dtype == torch.bool else chosen.long()
+        index, sample, position = self._index[chosen], self.sample[chosen], self.position[chosen]
+        return replace(self, _index=index, sample=sample, position=position)
+
+    @property
+    def sample_table(self) -> Samples | None:
+        """The table that `sample` points into; a plain array has none."""
+        return self._samples
+
+# %% ../../nbs/0_core/004_rows.ipynb #16e24a89
+@cache
+def keep_freed_memory() -> None:
+    # Until glibc has freed one large block, it returns each batch's memory to the system, and
+    # fetching it again doubles the time of a pass.
+    np.empty(31 << 20, np.uint8)
+
+# %% ../../nbs/0_core/004_rows.ipynb #00b29f0e
+@dataclass(frozen=True, eq=False, repr=False)
+class Rows(RowIndex):
+    """A lazy `[n, d]` array. `source` names the model, component and space that it came from."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -111,21 +134,8 @@ class Rows:
     def classes(self) -> list[str]:
         return list(self._samples.classes) if self._samples else []
 
-    def __getitem__(self, chosen: Any) -> Any:
-        """A slice, mask or list of indices gives `Rows`; one index gives that row's values."""
-        if isinstance(chosen, tuple):
-            return self.tensor()[chosen]
-        if isinstance(chosen, slice):
-            chosen = np.arange(len(self))[chosen]
-        chosen = as_tensor("the selection", chosen).cpu()
-        if chosen.ndim == 0:
-            return self._read(self._index[chosen[None]])[0]
-        chosen = chosen if chosen.dtype == torch.bool else chosen.long()
-        index, sample, position = self._index[chosen], self.sample[chosen], self.position[chosen]
-        return replace(self, _index=index, sample=sample, position=position)
-
     def split(self, name: str) -> Rows:
-        """The rows of the samples in the named split."""
+        """The rows of the split with this `name`: "train", "val", "test" or "held_out"."""
         if self._samples is None:
             raise InputError("These rows are a plain array, which has no splits.")
         rows: Rows = self[self._samples.in_split(name)[self.sample]]
@@ -144,7 +154,10 @@ class Rows:
         return (self._read(index) for index in self._index.split(size))
 
     def pool(self, values: Tensor, how: str = "mean") -> Tensor:
-        """Reduce one value per row to one per sample, in the order of `sample.unique()`."""
+        """Reduce `values`, one per row, to one per sample, in the order of `sample.unique()`.
+
+        `how` is "mean", "max" or "sum".
+        """
         check_choice("pooling", how, ["mean", "max", "sum"])
         values = as_tensor("values", values)
         if len(values) != len(self):
@@ -159,7 +172,7 @@ Matrix: TypeAlias = Rows | Tensor | NDArray[Any]
 
 
 def as_rows(x: Matrix, argument: str = "x", *, at_least: int = 0) -> Rows:
-    """`x` as `Rows`, without a copy."""
+    """`x` as `Rows`, without a copy. An error names it `argument` if it has not `at_least` rows."""
     if not isinstance(x, Rows):
         matrix = as_matrix(argument, x)
         index = torch.arange(len(matrix))
@@ -175,7 +188,7 @@ def as_rows(x: Matrix, argument: str = "x", *, at_least: int = 0) -> Rows:
 
 def samples_of(rows: Rows) -> Samples | None:
     """The table that `rows.sample` points into; a plain array has none."""
-    return rows._samples
+    return rows.sample_table
 
 # %% ../../nbs/0_core/004_rows.ipynb #54a3a870
 def _epoch_order(n: int, draw: torch.Generator, run: int = 64, pool: int = 2**17) -> Tensor:
@@ -188,7 +201,7 @@ def _epoch_order(n: int, draw: torch.Generator, run: int = 64, pool: int = 2**17
 
 
 def shuffled(n: int, batch_size: int, seed: int, start: int = 0) -> Iterator[Tensor]:
-    """Endless batches of indices below `n`, from step `start` on."""
+    """Endless batches of `batch_size` indices below `n`, drawn by `seed`, from step `start` on."""
     per_epoch = max(1, n // batch_size)
     epoch, skip = divmod(start, per_epoch)
     while True:
@@ -196,7 +209,7 @@ def shuffled(n: int, batch_size: int, seed: int, start: int = 0) -> Iterator[Ten
         yield from order.split(batch_size)[skip:per_epoch]
         epoch, skip = epoch + 1, 0
 
-
+# %% ../../nbs/0_core/004_rows.ipynb #b117d619
 def moments(rows: Rows) -> tuple[Tensor, Tensor]:
     """Each column's mean and variance, in float64, from one pass."""
     # Sums of squares about a real row keep their digits when the data lies far from zero.

@@ -134,8 +134,9 @@ def cub_concepts(
     threshold: float = 0.5,
     min_classes: int | None = None,
 ) -> pd.DataFrame:
-    """CUB's attributes as a table of 0, 1 and NaN, with a row per "class" or per "image".
+    """The attributes of the CUB copy in `folder`, as a table of 0, 1 and NaN.
 
+    `level` is "class" for a row per species, or "image" for a row per photograph.
     Answers below `min_certainty` (from 1 to 4; by default 2) are dropped. A species has an
     attribute if `threshold` of its training images' answers say so. An attribute is kept if
     `min_classes` species have it: by default one in twenty.

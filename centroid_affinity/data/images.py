@@ -7,12 +7,15 @@ from __future__ import annotations
 
 import base64
 import io
+import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..core.errors import InputError
@@ -23,26 +26,88 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/2_data/201_images.ipynb #990109c4
-def as_rgb(image: Image) -> Image:
-    """The picture upright, in 8-bit RGB."""
+# %% ../../nbs/2_data/201_images.ipynb #5ec5a5f3
+Pixels: TypeAlias = "Image | NDArray[Any]"
+
+
+def decode(image: Image) -> Pixels:
+    """The `image` upright: in RGB, or as an `[h, w, 1]` array if it has more than 8 bits."""
     from PIL import Image, ImageOps
 
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I") or image.mode == "F":
-        values, white = np.asarray(image), 1 if image.mode == "F" else 65535
-        if not 0 <= values.min() <= values.max() <= white:
-            raise InputError(f"its pixels are not all between 0 and {white}")
-        image = Image.fromarray((values * (255 / white)).round().astype(np.uint8))
+        values, top = np.asarray(image), 1 if image.mode == "F" else 65535
+        if not 0 <= values.min() <= values.max() <= top:
+            raise InputError(f"The image's pixels are not all between 0 and {top}")
+        if image.mode != "F":
+            return values.astype(np.uint16)[..., None]
+        image = Image.fromarray((values * 255).round().astype(np.uint8))
     if image.has_transparency_data:
         paper = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(paper, image.convert("RGBA"))
     return image.convert("RGB")
 
 
+def brightest(pixels: Pixels) -> int:
+    """The largest value among deep `pixels`, and 0 for an 8-bit image."""
+    return int(pixels[..., :3].max()) if isinstance(pixels, np.ndarray) else 0
+
+
+def white_level(value: int) -> int:
+    """The value of white in data whose brightest is `value`."""
+    return next((1 << bits) - 1 for bits in (8, 10, 12, 14, 16) if value < 1 << bits)
+
+
+def as_rgb(pixels: Pixels, white: int | None = None) -> Image:
+    """Decoded `pixels` in 8-bit RGB. Without a `white` level, a deep image sets its own."""
+    from PIL import Image
+
+    if not isinstance(pixels, np.ndarray):
+        return pixels
+    colour = np.minimum(pixels[..., :3] / (white or white_level(brightest(pixels))), 1)
+    if pixels.shape[2] == 4:
+        colour = 1 - (1 - colour) * (pixels[..., 3:] / 65535)
+    return Image.fromarray((255 * colour).round().astype(np.uint8).repeat(3 // colour.shape[2], 2))
+
+# %% ../../nbs/2_data/201_images.ipynb #9f777034
+def _byte_swapped(image: Any) -> list[Any]:
+    """The decoder's steps for the low bytes of a 16-bit colour file, and none for other files."""
+    steps = []
+    for tile in image.tile if image.format in ("PNG", "TIFF") else []:
+        layout, *rest = [tile.args] if isinstance(tile.args, str) else tile.args
+        if match := re.fullmatch(r"(RGB[AX]?;16)([BLN])", layout):
+            is_big = match[2] == "B" or (match[2] == "N" and sys.byteorder == "big")
+            steps.append(tile._replace(args=(match[1] + ("L" if is_big else "B"), *rest)))
+    return steps
+
+
+def _decode_file(file: BinaryIO, draft: int | None) -> Pixels:
+    from PIL import Image, ImageOps
+
+    with Image.open(file) as image:
+        if draft:
+            image.draft(None, (draft, draft))
+        if not (swapped := _byte_swapped(image)):
+            return decode(image)
+        high = np.asarray(ImageOps.exif_transpose(image), np.uint16)
+    with Image.open(file) as image:
+        image.tile = swapped
+        return 256 * high + np.asarray(ImageOps.exif_transpose(image), np.uint16)
+
+# %% ../../nbs/2_data/201_images.ipynb #990109c4
+IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff"}
+IMAGE_SUFFIXES |= {".webp", ".avif", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".tga"}
+IMAGE_SUFFIXES |= {".heic", ".heif"}  # these need a plug-in, and an error is better than a gap
+
+
+def is_image_name(name: str) -> bool:
+    """Whether `name` ends as an image file's does."""
+    return name[name.rfind(".") :].lower() in IMAGE_SUFFIXES
+
+
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Name the file in any error from reading it."""
+    """Name the `path` in any error from reading it."""
     from PIL import Image
 
     try:
@@ -57,19 +122,15 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"Cannot read the image {path}: {error}. Mend or remove it.") from error
 
 
-def open_image(path: Path, *, draft: int | None = None) -> Image:
-    """Read an image file. A `draft` size lets a JPEG decode faster, at no less than that size."""
-    from PIL import Image
-
+def read_pixels(path: Path, *, draft: int | None = None) -> Pixels:
+    """Decode the file at `path`. A `draft` size lets a JPEG decode faster, at no less than it."""
     # Given a name, Pillow maps the file into memory, which scrambles a rotated greyscale TIFF.
-    with reading(path), path.open("rb") as file, Image.open(file) as image:
-        if draft:
-            image.draft(None, (draft, draft))
-        return as_rgb(image)
+    with reading(path), path.open("rb") as file:
+        return _decode_file(file, draft)
 
 # %% ../../nbs/2_data/201_images.ipynb #f8535c9c
 def thumbnail(sample: Any, size: int) -> Image | None:
-    """A square picture of an image or an image-shaped tensor, or `None` for anything else."""
+    """A square picture, `size` wide, of a `sample` that is an image or is shaped like one."""
     from PIL import Image, ImageOps
 
     if isinstance(sample, Image.Image):
@@ -87,7 +148,7 @@ def thumbnail(sample: Any, size: int) -> Image | None:
 
 
 def embedded(sample: Any) -> str | None:
-    """A small picture of the sample, as the `src` of an image, if it has one."""
+    """A small picture of the `sample`, as the `src` of an image, if it has one."""
     small, content = thumbnail(sample, 144), io.BytesIO()
     if small is None:
         return None

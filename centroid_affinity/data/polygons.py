@@ -50,7 +50,10 @@ def _as_complex(points: Any) -> Tensor:
 
 # %% ../../nbs/2_data/213_polygons.ipynb #3ef5d027
 class Polygon:
-    """The "star", "bow_tie" or "reuleaux". `outline` holds its `[n, 2]` corners, anticlockwise."""
+    """The `shape` "star", "bow_tie" or "reuleaux".
+
+    `outline` holds its `[n, 2]` corners, anticlockwise.
+    """
 
     name: str
     outline: Tensor
@@ -65,18 +68,18 @@ class Polygon:
         return f"Polygon({self.name!r})"
 
     def labels(self, points: Any) -> Tensor:
-        """0 for each `[n, 2]` point that is inside, and 1 outside."""
+        """0 for each of the `[n, 2]` `points` that is inside, and 1 outside."""
         spokes = self._corners - _as_complex(points)[:, None]
         winding = (spokes.roll(-1, 1) * spokes.conj()).angle().sum(1)
         return (winding < torch.pi).long()
 
     def sectors(self, points: Any) -> Tensor:
-        """0 for a point inside. Outside, the wedge between two tips that holds it, from 1."""
+        """0 for `points` inside. Outside, the wedge between two tips that holds each, from 1."""
         past_tip = (_as_complex(points)[:, None] / self._tips).angle() % (2 * torch.pi)
         return (1 + past_tip.argmin(1)) * self.labels(points)
 
     def distances(self, points: Any) -> Tensor:
-        """`[n, sides]`: each point's distance to each side. An arc counts as one side."""
+        """`[n, sides]`: the distance of the `points` to each side. An arc counts as one side."""
         spokes, steps = (
             _as_complex(points)[:, None] - self._corners,
             self._corners.roll(-1) - self._corners,
@@ -85,6 +88,6 @@ class Polygon:
         return gaps.unflatten(1, (3, -1)).amin(2) if self.name == "reuleaux" else gaps
 
     def sample(self, n: int, *, seed: int = 0) -> tuple[Tensor, Tensor]:
-        """`n` uniform points of the box from -2 to 2, and their labels."""
+        """`n` uniform points of the box from -2 to 2, drawn by `seed`, and their labels."""
         points = 4 * torch.rand(check_count("n", n), 2, generator=generator(seed)) - 2
         return points, self.labels(points)

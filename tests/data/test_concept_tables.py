@@ -1,7 +1,9 @@
 """Concept tables as people save them."""
 
+import cProfile
 import math
 
+import openpyxl
 import pandas as pd
 import pytest
 
@@ -30,6 +32,14 @@ SAVED = {
     "empty columns": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
     "quoted": "\n".join('"' + line.replace(",", '","') + '"' for line in CLEAN.splitlines()),
     "row numbers": ",class,has wings,null,NA\n0,zebra,0,1,0.25\n1,007,1,0.9,0\n2,None,1,,1\n",
+    "R's write.csv": '"","class","has wings","null","NA"\n"1","zebra",FALSE,1,0.25\n'
+    '"2","007",TRUE,0.9,0\n"3","None",TRUE,NA,1\n',
+    "aligned by spaces": 'class "has wings" null NA\nzebra  0 1 0.25\n007  1 0.9 0\nNone 1 NA 1',
+    "Markdown": "".join(f"| {line.replace(',', ' | ')} |\n" for line in CLEAN.splitlines()).replace(
+        "\n", "\n| --- | --- | --- | --- |\n", 1
+    ),
+    "joined files": CLEAN.replace("007", "\ufeff" + CLEAN.splitlines()[0] + "\n007"),
+    "comments": "# animals\n" + CLEAN + "# the end\n",
     "fenced": f"```csv\n{CLEAN}```\n",
     "names last": "has wings,null,NA,class\n0,1,0.25,zebra\n1,0.9,0,007\n1,,1,None\n",
     "words": "class,has wings,null,NA\nzebra,No,TRUE,1/4\n007,yes,90%,false\nNone,Y,n/a,1.0\n",
@@ -67,7 +77,7 @@ def test_a_workbook_with_two_tables_is_refused(tmp_path):
 
 def test_a_column_of_remarks_is_reported_and_ignored(tmp_path):
     EXPECTED.assign(remarks=["checked", "", "ask"]).to_csv(tmp_path / "table.csv")
-    with pytest.warns(ca.CentroidAffinityWarning, match="'remarks' hold text"):
+    with pytest.warns(ca.CentroidAffinityWarning, match=r"left out: 'remarks'"):
         pd.testing.assert_frame_equal(ca.read_concepts(tmp_path / "table.csv"), EXPECTED)
 
 
@@ -82,10 +92,22 @@ def test_a_repeated_row_is_reported_and_used_once(tmp_path):
         ("", "needs a header"),
         ("snow\ngrass\n", "needs a header"),
         ("class,a,b\n", "needs a header"),
+        ("zebra,red,1\nwasp,grey,0\n", "the names are missing"),
+        ("1 0 1\n0 1 1\n", "the names are missing"),
+        ("a.png,red,1\nb.png,grey,0\n", "the names are missing"),
+        ("-1.00 12.34 0.50\n3.10 0.00 9.25\n", "the names are missing"),
+        ("class a b\npolar bear 1 0\nwasp 0 1\n", "row 2 does not have the header's 3 cells"),
+        ("class,a\nzebra,0,9\nwasp,0,5\n", "no name in the header"),
+        (CLEAN.replace("007", '"007'), "Check its quotes"),
+        (CLEAN.replace("0.9", "#REF!"), "row 3, column 'null': #REF!"),
+        (CLEAN.replace("007", "#DIV/0!"), "row 3, column 'class': #DIV/0!"),
+        ("class,age,height\nzebra,12,88\nwasp,3,2\n", "has no concept: only 'age'"),
+        ("image,trait,value\na.png,tall,1\na.png,wide,0\n", "DataFrame.pivot"),
+        (",digit,round\n0,8,1\n1,1,0\n2,0,1\n", "Pass key='digit'"),
         ("zebra,0,1\nwasp,1,1\n", "row 1: expected a header"),
         (CLEAN.replace("0.9", "often"), "row 3, concept 'null': cannot use 'often'"),
         (CLEAN.replace("0.9", "11"), "row 3, concept 'null': cannot use '11'"),
-        (CLEAN.replace("0.9", "-1"), "cannot use '-1'"),
+        (CLEAN.replace("0.9", "-2"), "cannot use '-2'"),
         (CLEAN.replace("0.9", "inf"), "cannot use 'inf'"),
         (CLEAN.replace("0.9", "0,9"), "no name in the header"),
         (CLEAN.replace("NA", "null"), "more than one column for 'null'"),
@@ -113,3 +135,102 @@ def test_a_file_past_the_limit_is_refused_unread(tmp_path, name, limit):
         file.truncate((limit + 1) * 10**6)
     with pytest.raises(ca.InputError, match=f"has {limit + 1} MB.*is {limit} MB"):
         ca.read_concepts(tmp_path / name)
+
+
+def column(folder, cells, name="x", **options):
+    """The concepts that one column gives, beside a flag that nothing may change. 9 is unknown."""
+    rows = [f"{n}.png,{cell},{n % 2}" for n, cell in enumerate(cells.split(","))]
+    (folder / "t.csv").write_text("\n".join([f"image,{name},flag", *rows]))
+    found = ca.read_concepts(folder / "t.csv", **options).fillna(9).to_dict("list")
+    assert "columns" in options or found.pop("flag") == [n % 2 for n in range(len(rows))]
+    return found
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "expected"),
+    [
+        ("x", "1,-1,-1,1", {"x": [1, 0, 0, 1]}),
+        ("x", "-1,-1,-1", {"x": [0, 0, 0]}),
+        ("x", "1.0,-1.0,,0.0", {"x": [1, 9, 9, 0]}),
+        ("x", ",,", {"x": [9, 9, 9]}),
+        ("has_id", "1,0,0", {"has_id": [1, 0, 0]}),
+        ("wet %", "80,1,0,55", {"wet %": [0.8, 0.01, 0, 0.55]}),
+        ("sex", "F,M,F,F,", {"sex=F": [1, 0, 1, 1, 9], "sex=M": [0, 1, 0, 0, 9]}),
+        ("x", "red,Red.,ｒｅｄ,grey,NA", {"x=grey": [0, 0, 0, 1, 9], "x=red": [1, 1, 1, 0, 9]}),
+        ("x", "wet|old,old,wet,old", {"x=old": [1, 1, 0, 1], "x=wet": [1, 0, 1, 0]}),
+    ],
+)
+def test_a_column_is_judged_alone(tmp_path, name, cells, expected):
+    assert column(tmp_path, cells, name) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "cells"),
+    [
+        ("age", "0,100,35,62"),
+        ("x", "-0.5,0.3,-0.9,0.1"),
+        ("x", "0,1,2,0,1,2"),
+        ("x", "0,1,2"),
+        ("fold", "0,1,2,0"),
+        ("label", "0,1,1,0"),
+        ("is_training_image", "0,1,1,0"),
+        ("set", "train,test,train,train"),
+        ("PatientID", "p1,p1,p2,p2"),
+        ("backdrop", "/yard/0.png,/yard/1.png,/yard/2.png"),
+    ],
+)
+def test_ids_splits_and_measurements_are_left_out_by_name(tmp_path, name, cells):
+    with pytest.warns(ca.CentroidAffinityWarning, match=f"left out: '{name}'"):
+        assert column(tmp_path, cells, name) == {}
+
+
+def test_columns_and_key_settle_the_rest(tmp_path):
+    found = column(tmp_path, "1,2,2,3,1,3", "grade", columns=["grade"])
+    assert found == {f"grade={n}": [float(n == c) for c in "122313"] for n in "123"}
+    assert column(tmp_path, "0,1,1", "index", columns="index") == {"index": [0, 1, 1]}
+    with pytest.raises(ca.InputError, match="concept 'age': cannot use '20'"):
+        column(tmp_path, "20,23,26,29", "age", columns=["age"])
+    for option in ({"columns": ["agee"]}, {"key": "agee"}):
+        with pytest.raises(ca.InputError, match="Did you mean 'age'"):
+            column(tmp_path, "20,23", "age", **option)
+    assert list(ca.read_concepts(tmp_path / "t.csv", key="age", columns=["flag"]).index) == [
+        "20",
+        "23",
+    ]
+
+
+def test_json_lines(tmp_path):
+    EXPECTED.reset_index().to_json(tmp_path / "t.jsonl", orient="records", lines=True)
+    pd.testing.assert_frame_equal(ca.read_concepts(tmp_path / "t.jsonl"), EXPECTED)
+    lines = '{"file": "a.png", "is": {"wet": true}}\n\n{"file": "b.png", "old": 0}'
+    found = read(tmp_path, lines, "t.jsonl").fillna(9).to_dict("list")
+    assert found == {"is.wet": [1, 9], "old": [9, 0]}
+    with pytest.raises(ca.InputError, match="row 3 is not one JSON record"):
+        read(tmp_path, lines[:-1], "t.jsonl")
+
+
+@pytest.mark.parametrize(("cell", "message"), [("#REF!", "row 3.*#REF!"), ("=1-B2", "no results")])
+def test_a_workbooks_broken_formula_is_no_unknown(tmp_path, cell, message):
+    book = openpyxl.Workbook()
+    for row in (["class", "wet"], ["zebra", 1], ["wasp", cell]):
+        book.active.append(row)
+    book.save(tmp_path / "t.xlsx")
+    with pytest.raises(ca.InputError, match=message):
+        ca.read_concepts(tmp_path / "t.xlsx")
+
+
+def test_work_grows_in_step_with_the_columns(tmp_path):
+    def calls(width):
+        table = pd.DataFrame([[0] * width, [1] * width], ["a", "b"]).add_prefix("c")
+        table.to_csv(tmp_path / "t.csv")
+        with cProfile.Profile() as profile:
+            assert ca.read_concepts(tmp_path / "t.csv").shape == (2, width)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(800) < 4.2 * calls(200)
+
+
+def test_measurements_beside_a_flag_are_no_table_of_percentages(tmp_path):
+    with pytest.warns(ca.CentroidAffinityWarning, match="left out: 'age'.*'score'"):
+        table = read(tmp_path, "image,age,score,wet\na.png,0,100,1\nb.png,100,35,0\nc.png,7,9,0")
+    assert table.to_dict("list") == {"wet": [1, 0, 0]}
