@@ -28,12 +28,17 @@ from ..core.results import Result
 from ..core.rows import Rows, as_rows
 from ..data.sources import Data, Part, open_data
 from ..dictionaries.probes import fit_probe
-from ..features.backbones import open_backbone, preparer, weights_fingerprint
+from centroid_affinity.features.backbones import (
+    Backbone,
+    open_backbone,
+    preparer,
+    weights_fingerprint,
+)
 from ..features.extraction import extract, on_device
-from ..features.reader import Reader
-from ..features.tokens import Layout, TokenChoice
+from ..features.reader import open_reader
+from ..features.tokens import TokenChoice, with_rows
 from ..geometry.capture import capture
-from ..geometry.component import Site, main_tensor
+from ..geometry.component import Site, borrowed, main_tensor
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -41,37 +46,20 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ['SplicedAccuracy', 'spliced_accuracy']
 
-# %% ../../nbs/7_auditing/720_splicing.ipynb #314a3696
-_Change = Callable[[Tensor], Tensor]
-
-
-def _changed(values: Tensor, choice: TokenChoice, layout: Layout, change: _Change) -> Tensor:
-    """A copy of `values` in which the chosen rows have been through `change`."""
-    rule, samples = choice.rule(values, layout), range(len(values))
-    block = choice.rows(values, layout, samples)
-    new = change(block.values.float()).to(values)
-    if rule == "flat":
-        return new.reshape(values.shape)
-    axis = -1 if values.ndim == 3 or layout.channels_last else 1
-    result = values.movedim(axis, -1).clone(memory_format=torch.contiguous_format)
-    tokens = result.view(len(values), -1, result.shape[-1])
-    if rule == "mean":
-        is_patch = choice.mask(values, layout, samples).to(values.device)[..., None]
-        tokens += is_patch * (new - block.values)[:, None]
-    else:
-        tokens[block.sample, block.position] = new
-    return torch.empty_like(values).copy_(result.movedim(-1, axis))
+# %% ../../nbs/7_auditing/720_splicing.ipynb #8cdcd366
+Change = Callable[[Tensor], Tensor]
 
 
 @contextmanager
-def _spliced(model: nn.Module, site: Site, change: _Change) -> Iterator[None]:
+def replacing_output(model: nn.Module, site: Site, change: Change) -> Iterator[None]:
+    """A block in which the output of `site` in `model` goes through `change`."""
     calls = 0
 
     def restart(module: nn.Module, args: Any) -> None:
         nonlocal calls
         calls = 0
 
-    def splice(module: nn.Module, args: Any, output: Any) -> Any:
+    def exchange(module: nn.Module, args: Any, output: Any) -> Any:
         nonlocal calls
         calls += 1
         if calls != (site.last.index or 0) + 1:
@@ -79,14 +67,14 @@ def _spliced(model: nn.Module, site: Site, change: _Change) -> Iterator[None]:
         given = main_tensor(output, f"the output of {site}")
         return tree_map(lambda value: change(given) if value is given else value, output)
 
-    with model.register_forward_pre_hook(restart), site.last.module.register_forward_hook(splice):
+    with model.register_forward_pre_hook(restart), site.last.module.register_forward_hook(exchange):
         yield
 
-
+# %% ../../nbs/7_auditing/720_splicing.ipynb #2a129639
 def _find_rows(
-    model: nn.Module, dictionary: Dictionary, component: str | None, tokens: str | None, x: Tensor
-) -> tuple[Site, TokenChoice, Layout]:
-    """Where the dictionary's rows are in the model, checked against where it was fitted."""
+    backbone: Backbone, dictionary: Dictionary, component: str | None, tokens: str | None, x: Tensor
+) -> tuple[Site, Callable[..., Tensor]]:
+    """The site of the dictionary's rows, and a function that changes them in the site's output."""
     source = dictionary.source
     if source.get("space", "activations") != "activations":
         raise InputError(
@@ -97,13 +85,13 @@ def _find_rows(
         raise InputError("This dictionary does not say where it was fitted. Pass component.")
     name = source["component"] or "" if component is None else component
     choice = TokenChoice(tokens or source.get("tokens"))
-    reader = Reader(model, name, "activations", choice, None)
-    site, values = reader.sites[0], capture(model, x, name).outputs
-    layout = reader._layout(site, values, x)
-    origin = {"weights": weights_fingerprint(model), "model": type(model).__name__}
-    rows = as_rows(choice.rows(values, layout, [0]).values)
+    with borrowed(backbone.model):
+        reader = open_reader(backbone.model, x, backbone.inner_name(name), "activations", choice)
+        rows = as_rows(reader.read(x, [0])[0].values)
+    site = reader.sites[0]
+    origin = {"weights": weights_fingerprint(backbone.model), "model": backbone.name}
     check_rows(dictionary, replace(rows, source={**origin, "component": site.name}))
-    return site, choice, layout
+    return site, partial(with_rows, layout=reader.layouts[site, "activations"], choice=choice)
 
 # %% ../../nbs/7_auditing/720_splicing.ipynb #2f34a606
 def _labelled(data: Data, split: str) -> Part:
@@ -122,7 +110,17 @@ def _pick_readout(readout: str, output: Tensor, classes: int) -> str:
         )
     return readout if readout != "auto" else "logits" if has_logits else "probe"
 
-# %% ../../nbs/7_auditing/720_splicing.ipynb #96b9344a
+
+def _classifier(
+    readout: str, read: Callable[[Part], Rows], data: Data
+) -> Callable[[Tensor], Tensor]:
+    if readout == "logits":
+        return lambda logits: logits.argmax(1)
+    train = read(_labelled(data, "train"))
+    probe = fit_probe(train, train.labels)
+    return lambda embeddings: probe(embeddings.numpy())
+
+# %% ../../nbs/7_auditing/720_splicing.ipynb #9d2ececf
 @dataclass(frozen=True)
 class SplicedAccuracy(Result):
     """Held-out accuracy of the `original` model, `spliced`, and `zeroed` at the same place.
@@ -141,7 +139,7 @@ class SplicedAccuracy(Result):
 
         return pd.Series(vars(self)).to_frame("value")
 
-
+# %% ../../nbs/7_auditing/720_splicing.ipynb #96b9344a
 def spliced_accuracy(
     model: nn.Module | PathLike,
     data: Any,
@@ -159,7 +157,8 @@ def spliced_accuracy(
     """The model's accuracy on held-out images, with a component's output rebuilt by `dictionary`.
 
     `component` and `tokens` default to where the dictionary was fitted. `readout` is "logits",
-    "probe", or "auto" for logits if there is one output per class. The rest is as in `extract`.
+    "probe", or "auto" for logits if there is one output per class. `model`, `data`, `transform`,
+    `batch_size`, `precision`, `device` and `seed` are as in `extract`.
     """
     check_dictionary("dictionary", dictionary)
     check_choice("readout", readout, ["auto", "logits", "probe"])
@@ -171,7 +170,7 @@ def spliced_accuracy(
     with seeded(seed):
         prepare = preparer(backbone, transform, images.load(0))
         x = prepare(images.load(0))[None]
-    site, choice, layout = _find_rows(net, dictionary, component, tokens, x)
+        site, changed = _find_rows(replace(backbone, model=net), dictionary, component, tokens, x)
     readout = _pick_readout(readout, capture(net, x, None).outputs, len(images.samples.classes))
     space, where = ("activations", "") if readout == "logits" else ("embedding", site.name or "")
     options: dict[str, Any] = {"batch_size": batch_size, "precision": precision, "device": device}
@@ -181,14 +180,11 @@ def spliced_accuracy(
             space
         ]
 
-    classify: Callable[[Any], Tensor] = lambda logits: torch.from_numpy(logits.argmax(1))  # noqa: E731
-    if readout == "probe":
-        train = read(_labelled(images, "train"))
-        classify = fit_probe(train, train.labels)
+    classify = _classifier(readout, read, images)
 
-    def guesses(change: _Change) -> Tensor:
-        with _spliced(net, site, partial(_changed, choice=choice, layout=layout, change=change)):
-            return torch.cat([classify(batch.numpy()) for batch in read(test).batches()])
+    def guesses(change: Change) -> Tensor:
+        with replacing_output(net, site, partial(changed, change=change)):
+            return torch.cat([classify(batch) for batch in read(test).batches()])
 
     found = [guesses(change) for change in (torch.clone, dictionary, torch.zeros_like)]
     truth = torch.tensor([label for _, label in test.imgs])

@@ -13,7 +13,7 @@ import runpy
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,13 @@ from centroid_affinity.core.errors import (
     suggest,
 )
 from ..core.files import fingerprint
+from centroid_affinity.features.objects import (
+    for_inference,
+    library_of,
+    name_of,
+    unwrapped,
+    vision_tower,
+)
 
 # %% auto #0
 __all__ = []
@@ -47,12 +54,15 @@ class Backbone:
     name: str
     preprocessing: Callable[[], Transform | None]
     transform: Transform | None = None  # from a user's function, and treated as if they passed it
+    prefix: str = ""  # of its modules' names in the object that the user gave
 
-
-def library_of(model: nn.Module) -> str | None:
-    """The library that defines the model's architecture, if it is one that we know."""
-    homes = (kind.__module__.partition(".")[0] for kind in type(model).__mro__)
-    return next((home for home in homes if home in ("transformers", "timm", "torchvision")), None)
+    def inner_name(self, component: Any) -> Any:
+        """`component`, or a list of them, as `model` names it."""
+        if isinstance(component, list | tuple):
+            return [self.inner_name(name) for name in component]
+        if not isinstance(component, str):
+            return component
+        return ":".join(f"{end}.".removeprefix(self.prefix)[:-1] for end in component.split(":"))
 
 
 def _own_preprocessing(model: Any) -> Transform | None:
@@ -73,11 +83,42 @@ def _own_preprocessing(model: Any) -> Transform | None:
         return transform
     return None
 
-# %% ../../nbs/3_features/302_backbones.ipynb #97355d4e
+
+def _from_object(model: nn.Module, name: str | None = None) -> Backbone:
+    whole, outer = unwrapped(model)
+    tower, inner = vision_tower(whole)
+    ready = for_inference(tower)
+    return Backbone(
+        ready, name or name_of(whole), lambda: _own_preprocessing(whole), None, outer + inner
+    )
+
+# %% ../../nbs/3_features/302_backbones.ipynb #d92fa21e
+def _fetch_safetensors(name: str) -> None:
+    from huggingface_hub import errors, hf_hub_download
+
+    unreachable = None
+    for file in ("model.safetensors", "model.safetensors.index.json"):
+        try:
+            hf_hub_download(name, file)
+            return
+        except errors.LocalEntryNotFoundError as error:  # the other may still be in the cache
+            unreachable = error
+        except errors.EntryNotFoundError:
+            continue
+    raise unreachable or _NoSafetensors
+
+
+class _NoSafetensors(OSError):
+    """The repository keeps its weights in another format."""
+
+# %% ../../nbs/3_features/302_backbones.ipynb #5d3ee397
 def from_transformers(name: str, auto_class: str) -> Any:
-    """A Hugging Face model in float32, if the checkpoint has all its weights."""
+    """The Hugging Face model `name`, in float32, as transformers' `auto_class` loads it."""
     import transformers
 
+    if not Path(name).is_dir():
+        transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)  # fails cheaply
+        _fetch_safetensors(name)
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # it lists the classifier that we leave out
     try:
@@ -96,13 +137,10 @@ def from_transformers(name: str, auto_class: str) -> Any:
         raise InputError(f"The checkpoint has no weights for {some(sorted(missing), 3)}")
     return model
 
-
+# %% ../../nbs/3_features/302_backbones.ipynb #c54a9cf4
 def _from_transformers(name: str) -> nn.Module:
-    model = from_transformers(name, "AutoModel")
-    tower: Any = getattr(model, "vision_model", model)  # of CLIP or SigLIP
-    tower.name_or_path = model.name_or_path  # where its preprocessing is found
-    loaded: nn.Module = tower
-    return loaded
+    model: nn.Module = from_transformers(name, "AutoModel")
+    return model
 
 
 def _from_timm(name: str) -> nn.Module:
@@ -129,6 +167,26 @@ def _from_folder(folder: Path) -> nn.Module:
     return _from_timm(f"local-dir:{folder}") if is_timm else _from_transformers(str(folder))
 
 
+def _by_name(name: str) -> Backbone:
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        model, name = _from_folder(folder), folder.resolve().name
+    elif name.startswith("torchvision/"):
+        return _from_torchvision(name.removeprefix("torchvision/"))
+    elif name.startswith(("timm/", "hf-hub:")):
+        model = _from_timm("hf-hub:" + name.removeprefix("hf-hub:"))
+    elif re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
+        model = _from_transformers(name)
+    else:
+        import timm
+
+        if not timm.is_model(name):
+            hint = "There is no such folder" if "/" in name else suggest(name, timm.list_models())
+            raise NotFoundError(hint)
+        model = _from_timm(name)
+    return _from_object(model.eval(), name)
+
+# %% ../../nbs/3_features/302_backbones.ipynb #0a5ffde9
 def _names_a_function(model: Any) -> bool:
     is_shaped = isinstance(model, str) and re.fullmatch(r"([\w.]+|.+\.py):\w+", model)
     return bool(is_shaped) and not Path(model).expanduser().is_dir()
@@ -164,32 +222,41 @@ def _from_function(name: str) -> Backbone:
     model, transform = built if isinstance(built, tuple) and len(built) == 2 else (built, None)
     if not isinstance(model, nn.Module):
         raise InputError(f"{name} must return a torch.nn.Module, or one and its transform.")
-    return Backbone(model, name, lambda: transform or _own_preprocessing(model), transform)
+    backbone = _from_object(model, Path(name).name)
+    if transform is None:
+        return backbone
+    return replace(backbone, preprocessing=lambda: transform, transform=transform)
 
+# %% ../../nbs/3_features/302_backbones.ipynb #847b6505
+def _hub_advice(error: BaseException | None) -> str | None:
+    from huggingface_hub import errors
 
-def _by_name(name: str) -> Backbone:
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        model, name = _from_folder(folder), folder.resolve().name
-    elif name.startswith("torchvision/"):
-        return _from_torchvision(name.removeprefix("torchvision/"))
-    elif name.startswith(("timm/", "hf-hub:")):
-        model = _from_timm("hf-hub:" + name.removeprefix("hf-hub:"))
-    elif re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
-        model = _from_transformers(name)
-    else:
-        import timm
-
-        if not timm.is_model(name):
-            hint = "There is no such folder" if "/" in name else suggest(name, timm.list_models())
-            raise NotFoundError(hint)
-        model = _from_timm(name)
-    return Backbone(model.eval(), name, lambda: _own_preprocessing(model))
+    if error is None:
+        return None
+    if isinstance(error, _NoSafetensors):
+        return (
+            "it has no safetensors weights, and a pickle can run code. If you trust it, load it "
+            "yourself, save it with save_pretrained, and give that folder."
+        )
+    if isinstance(error, errors.GatedRepoError):
+        return "it is gated. Ask for access on its Hugging Face page, then run `hf auth login`."
+    if isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 429:
+        return (
+            "Hugging Face is limiting your requests. Wait and try again, run `hf auth login` for "
+            "a higher limit, or set HF_HUB_OFFLINE=1 if the model is downloaded already."
+        )
+    advice = _hub_advice(error.__cause__ or error.__context__)
+    if advice is None and isinstance(error, errors.LocalEntryNotFoundError):
+        return (
+            "it is not downloaded, and Hugging Face cannot be reached. Check the connection and "
+            "HF_HUB_OFFLINE, or give a folder."
+        )
+    return advice
 
 
 @contextmanager
 def loading(model: Any, examples: str) -> Iterator[None]:
-    """A block that loads the named model, and whose errors say which names would do."""
+    """A block that loads the named `model`. Its errors offer `examples` of names that would do."""
     if not isinstance(model, str | os.PathLike):
         raise InputTypeError(f"model must be a torch.nn.Module, a name or a folder, not {model!r}.")
     try:
@@ -197,20 +264,19 @@ def loading(model: Any, examples: str) -> Iterator[None]:
             yield
     except (OSError, ValueError, RuntimeError) as error:
         cause = (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")
-        raise InputError(
-            f"Cannot load the model {os.fspath(model)!r}: {cause}{'' if cause[-1] == '?' else '.'} "
+        advice = _hub_advice(error) or (
+            f"{cause}{'' if cause[-1] == '?' else '.'} "
             f"Give a Hugging Face name such as {examples}, or a folder."
-        ) from error
+        )
+        raise InputError(f"Cannot load the model {os.fspath(model)!r}: {advice}") from error
 
-
+# %% ../../nbs/3_features/302_backbones.ipynb #4e552a5c
 def open_backbone(model: Any) -> Backbone:
-    """A model from an object, a name or a folder."""
+    """The backbone for `model`: an object, a name, a folder or a function's name."""
     if isinstance(model, Backbone):
         return model
     if isinstance(model, nn.Module):
-        name = Path(getattr(model, "name_or_path", "")).name or type(model).__name__
-        name = getattr(model, "pretrained_cfg", {}).get("architecture", name)
-        return Backbone(model, name, lambda: _own_preprocessing(model))
+        return _from_object(model)
     if _names_a_function(model):
         return _from_function(model)
     names = "'facebook/dinov2-small', a timm name such as 'timm/resnet50.a1_in1k'"
@@ -219,7 +285,7 @@ def open_backbone(model: Any) -> Backbone:
 
 # %% ../../nbs/3_features/302_backbones.ipynb #6c1455bb
 def preparer(backbone: Backbone, transform: Transform | None, first: Any) -> Transform:
-    """The function that turns samples like `first` into the model's input."""
+    """The function that turns samples like `first` into the input of `backbone`, or `transform`."""
     transform = backbone.transform if transform is None else transform
     if transform is None and not isinstance(first, Tensor):
         transform = backbone.preprocessing()
@@ -243,5 +309,5 @@ def preparer(backbone: Backbone, transform: Transform | None, first: Any) -> Tra
 
 
 def weights_fingerprint(model: nn.Module) -> str:
-    """A hash of the model's parameters and buffers."""
+    """A hash of the parameters and buffers of `model`."""
     return fingerprint(*chain(model.parameters(), model.buffers()))

@@ -7,48 +7,48 @@ from __future__ import annotations
 
 import copy
 import re
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..core.devices import Device, pick_device, pick_precision, seeded
-from ..core.errors import InputError, as_tensor, check_count, warn
-from ..core.files import PathLike, fingerprint, make_folder
+from ..core.errors import InputError, as_tensor, check_count, some, warn
+from ..core.files import PathLike, check_overwrite, fingerprint, make_folder
 from ..core.kernels import Shortcuts
 from ..core.processes import ProcessGroup, current_process_group
-from ..data.sources import open_data
-from .backbones import Transform, open_backbone, weights_fingerprint
-from .batching import inputs_for
-from .reader import Reader
+from ..data.sources import Data, open_data
+from centroid_affinity.features.backbones import (
+    Backbone,
+    Transform,
+    open_backbone,
+    weights_fingerprint,
+)
+from .batching import Inputs, inputs_for
+from centroid_affinity.features.precision import (
+    ROUNDING_LIMIT,
+    autocast_for,
+    rounding_error,
+    working_type,
+)
+from .reader import Reader, check_request, open_reader
 from .sharpness import check_sharpness
-from .store import Features, Work, sketch, stored
+from .store import Features
 from .tokens import Block, TokenChoice
-from ..geometry.component import ModelInput, borrowed, main_tensor, weight_of
+from .writing import Work, obstacle, sample_fields, sketch, stored
+from ..geometry.component import borrowed, main_tensor, weight_of
 
 # %% auto #0
 __all__ = ['extract']
 
-# %% ../../nbs/3_features/301_extraction.ipynb #c36d15b5
-def on_device(model: nn.Module, device: torch.device) -> nn.Module:
-    """The model, or a copy of it: the user's own stays where it is."""
-    weight = weight_of(model)
-    return model if weight is None or weight.device == device else copy.deepcopy(model).to(device)
-
-
-def _precision_for(model: nn.Module, asked: str, picked: str) -> str:
-    weight = weight_of(model)
-    if weight is None or weight.dtype != torch.float16:
-        return picked
-    if asked == "bfloat16":
-        raise InputError("The model is in float16, which bfloat16 cannot join. Pass model.float().")
-    return "float32"  # no autocast: the model runs in its own type
-
-
+# %% ../../nbs/3_features/301_extraction.ipynb #e01edb0d
 @dataclass(frozen=True)
 class Request:
     """The settings of `extract` that decide which rows come out."""
@@ -62,128 +62,198 @@ class Request:
     sharpness: float | str | None = "auto"
 
 
+def on_device(model: nn.Module, device: torch.device) -> nn.Module:
+    """`model`, or a copy of it on `device`: the user's own stays where it is."""
+    weight = weight_of(model)
+    return model if weight is None or weight.device == device else copy.deepcopy(model).to(device)
+
+
+def _uncompiled() -> AbstractContextManager[Any]:
+    # Each new hook would compile a compiled part again. Without dynamo, which is slow to import,
+    # no part can be compiled.
+    is_possible = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if is_possible else nullcontext()
+
+# %% ../../nbs/3_features/301_extraction.ipynb #8a55da3a
+def _inputs_key(backbone: Backbone, inputs: Inputs, transform: Transform | None) -> list[str]:
+    data: Data = inputs.data
+    if inputs.texts:
+        return [fingerprint(*inputs.texts)]
+    if transform is None:
+        own = None if torch.is_tensor(data.load(0)) else backbone.preprocessing()
+        return [data.digest, repr(own)]
+    with seeded(inputs.seed):
+        batches = inputs.batches(range(len(data.samples)), 64)
+        return [fingerprint(main_tensor(x, "x")) for _, x in batches]
+
+
+def _key(job: Extraction) -> str:
+    """A hash of what the rows depend on, beyond what the tables say of themselves."""
+    inputs, choice = (
+        _inputs_key(job.backbone, job.inputs, job.request.transform),
+        job.request.choice,
+    )
+    layers = re.sub(r"0x[0-9a-f]+", "", repr(job.net))
+    thinning = [choice.per_sample, choice.seed] if choice.per_sample else None
+    samples = sample_fields(job.data.samples).values()
+    return fingerprint(layers, inputs, *samples, thinning, job.direction)
+
+
+def _tables(job: Extraction) -> list[dict[str, Any]]:
+    weights, notes = weights_fingerprint(job.backbone.model), job.reader.notes
+    origin = {"model": job.backbone.name, "weights": weights, "precision": job.working_type}
+    directed = {} if job.direction is None else {"direction": fingerprint(job.direction)[:8]}
+    return [
+        {**origin, "component": site and site.name, "space": space, **notes[site, space]}
+        | (directed if space == "centroids" else {})
+        for site, space in job.reader.tables
+    ]
+
+# %% ../../nbs/3_features/301_extraction.ipynb #7a882af7
+def _place_in(cache: Path, work: Work, request: Request) -> Path:
+    table, sharpness = work.identity["tables"][0], request.sharpness
+    setting = request.choice.tokens, request.choice.keep_first_token, str(sharpness)
+    name = fingerprint(work.identity["key"], table["weights"], table["precision"], setting)
+    own = cache / f"features-{name[:12]}"
+    return own if own.exists() or obstacle(cache, work.identity) else cache
+
+# %% ../../nbs/3_features/301_extraction.ipynb #9ba68003
+def _batch_size(job: Extraction) -> int:
+    """Enough to keep the device busy: a few photographs or long texts, or many small inputs."""
+    is_gpu = job.device.type == "cuda"
+    if job.inputs.texts:
+        that_fit = (2**15 if is_gpu else 2**11) // max(map(len, job.inputs.texts))
+        return min(256, max(1, that_fit))
+    return min(256, max(128 if is_gpu else 8, 2**18 // job.input_size))
+
+
+def _bytes_per_sample(job: Extraction) -> float:
+    """The pilot's, scaled to the mean length if each token of a text is a row."""
+    texts, choice, total = job.inputs.texts, job.request.choice, 0.0
+    for (site, _), block in zip(job.reader.tables, job.pilot, strict=True):
+        rows = len(block.values) / min(2, len(job.data.samples))
+        if site and texts and choice.tokens in ("all", "patches"):
+            rows = sum(min(len(text), choice.per_sample or 2**31) for text in texts) / len(texts)
+        total += rows * (4 * block.values.shape[1] + 16)
+    return max(1.0, total)
+
+
+def _batches(
+    job: Extraction, samples: Sequence[int], size: int, precision: str
+) -> Iterator[list[Block]]:
+    is_plain = job.data.folder is not None and job.request.transform is None
+    threads, shortcuts = is_plain and job.device.type == "cuda", Shortcuts()
+    with seeded(job.seed):
+        for chosen, x in job.inputs.batches(samples, size, threads=threads):
+            with shortcuts.at(precision, job.device):
+                blocks = job.reader.read(x, chosen)
+            for block, first in zip(blocks, job.pilot, strict=True):
+                if (width := block.values.shape[1]) != first.values.shape[1]:
+                    raise InputError(
+                        f"Sample {job.data.samples.paths[chosen[0]]} gives rows of width "
+                        f"{width}, and the first {first.values.shape[1]}. Pass a transform "
+                        "that gives one size."
+                    )
+            yield blocks
+
+# %% ../../nbs/3_features/301_extraction.ipynb #81476371
+def _spread(data: Data, n: int) -> list[int]:
+    return torch.linspace(0, len(data.samples) - 1, n).long().unique().tolist()
+
+
+def _checked_precision(job: Extraction) -> str:
+    def rows(precision: str) -> list[Block]:
+        batches = _batches(job, _spread(job.data, 8), _batch_size(job), precision)
+        return [Block.joined(blocks) for blocks in zip(*batches, strict=True)]
+
+    pairs = zip(job.reader.tables, rows("bfloat16"), rows("float32"), strict=True)
+    error, space = max((rounding_error(a.values, b.values), space) for (_, space), a, b in pairs)
+    if error > ROUNDING_LIMIT and job.request.precision == "auto":
+        return "float32"
+    if error > ROUNDING_LIMIT:
+        warn(
+            f"In bfloat16, the {space} are off by {error:.0%} of their spread. "
+            "Set precision to 'auto' or 'float32' for this model."
+        )
+    return "bfloat16"
+
+
+def _check_lengths(inputs: Inputs, reader: Reader) -> None:
+    """Refuse texts that have no token but the one that is left out, if that leaves a gap."""
+    lengths = zip(inputs.data.samples.paths, map(len, inputs.texts or ()), strict=False)
+    if short := [name for name, length in lengths if length == 1]:
+        for table in reader.tables:
+            is_pooled = table[0] is None or reader.choice.tokens not in ("all", "patches")
+            if is_pooled and reader.choice.drops_first(reader.layouts[table]):
+                raise InputError(
+                    f"Samples {some(short)} have one token, and this model's first token is left "
+                    "out for its outsized norm. Start each text with a word or the model's "
+                    "start token, or pass keep_first_token=True to extract."
+                )
+
+# %% ../../nbs/3_features/301_extraction.ipynb #292a3527
+def _reader_for(job: Extraction) -> Reader:
+    inputs, request = job.inputs, job.request
+    asked = request.component, request.spaces, request.choice, job.direction
+    reader = open_reader(job.net, inputs.probe(), *asked, inputs.opens_with_class_token)
+    _check_lengths(inputs, reader)
+    return reader
+
+
+def _work(job: Extraction, key: str, batch_size: int | None) -> Work:
+    size = _batch_size(job) if batch_size is None else check_count("batch_size", batch_size)
+    identity = {"key": key, "sketches": sketch(job.pilot), "tables": _tables(job)}
+    read = partial(_batches, job, size=size, precision=job.precision)
+    return Work(read, job.data.samples, identity, _bytes_per_sample(job), size)
+
+# %% ../../nbs/3_features/301_extraction.ipynb #3b3fc4e0
 class Extraction:
-    """A model, its data and a request, checked by a pilot pass."""
+    """A `model`, its `data` and a `request` on a `device`, checked by a pilot pass."""
 
     def __init__(self, model: Any, data: Any, request: Request, device: Device) -> None:
-        self.request, self.seed = request, check_count("seed", request.choice.seed, 0)
+        self.seed = check_count("seed", request.choice.seed, 0)
         check_sharpness(request.sharpness)
         self.device = pick_device(device)
         picked = pick_precision(request.precision, self.device)  # refuses before the model loads
         direction = request.direction
         self.direction = None if direction is None else as_tensor("direction", direction)
-        self.backbone = open_backbone(model)
-        self.precision = _precision_for(self.backbone.model, request.precision, picked)
-        if request.transform is None:
-            self.request = request = replace(request, transform=self.backbone.transform)
-        self.net = on_device(self.backbone.model, self.device)
-        self.reader = Reader(
-            self.net, request.component, request.spaces, request.choice, self.direction
-        )
-        self.data = open_data(data, self.seed)
-        with borrowed(self.net), seeded(self.seed):
-            self.inputs = inputs_for(self.backbone, self.data, request.transform, self.seed)
+        self.backbone = backbone = open_backbone(model)
+        self.precision = autocast_for(backbone.model, request.precision, picked)
+        transform = backbone.transform if request.transform is None else request.transform
+        component = backbone.inner_name(request.component)
+        self.request = replace(request, transform=transform, component=component)
+        check_request(backbone.model, component, request.spaces)
+        self.net, self.data = on_device(backbone.model, self.device), open_data(data, self.seed)
+        with borrowed(self.net), seeded(self.seed), _uncompiled():
+            self.inputs = inputs_for(backbone, self.data, transform, self.seed)
             self.prepare = self.inputs.prepare
-            if self.inputs.opens_with_class_token:
-                self.reader.special = (True, 1)
-            self._piloted, x = next(self.inputs.batches(range(len(self.data.samples)), 2))
-            self._input_size = main_tensor(x, "x")[0].numel()
-            self.reader.soften(x, cache(self._spread), request.sharpness)
-            self.pilot = self.reader.read(x, self._piloted, pilot=True)
+            self.reader = _reader_for(self)
+            first, x = next(self.inputs.batches(range(len(self.data.samples)), 2))
+            self.input_size = main_tensor(x, "x")[0].numel()
+            spread = cache(lambda: next(self.inputs.batches(_spread(self.data, 16), 16))[1])
+            self.reader.soften(x, spread, request.sharpness)
+            self.pilot = self.reader.read(x, first, pilot=True)
+            if self.precision == "bfloat16":
+                self.precision = _checked_precision(self)
+        self.working_type = working_type(self.net, self.precision)
 
-    def _spread(self) -> ModelInput:
-        """A batch from all over the data, which is often sorted by class."""
-        samples = torch.linspace(0, len(self.data.samples) - 1, 16).long().unique().tolist()
-        return next(self.inputs.batches(samples, 16))[1]
-
-    def run(self, out: PathLike | None = None, batch_size: int | None = None) -> Features:
-        """The features, from the store in `out` if it matches, and otherwise from the model."""
-        size = self._batch_size() if batch_size is None else check_count("batch_size", batch_size)
-        key = "" if out is None else self._key()
-        identity = {"key": key, "sketches": sketch(self.pilot), "tables": self._tables()}
-        read = partial(self._read, size=size)
-        work = Work(read, self.data.samples, identity, self._bytes_per_sample(), size)
-        with borrowed(self.net):
-            if out is not None:
-                return stored(make_folder(out), work, current_process_group())
+    def run(self, cache: PathLike | None = None, batch_size: int | None = None) -> Features:
+        """The features, `batch_size` samples at a time. `cache` keeps a store for each setting."""
+        if cache is None:
             scratch = tempfile.TemporaryDirectory(prefix="centroid_affinity-")
-            return stored(make_folder(scratch.name), work, ProcessGroup(), keep_alive=scratch)
+            with borrowed(self.net), _uncompiled():
+                work = _work(self, "", batch_size)
+                return stored(Path(scratch.name), work, ProcessGroup(), keep_alive=scratch)
+        work, group = _work(self, _key(self), batch_size), current_process_group()
+        folder = group.first(lambda: make_folder(_place_in(make_folder(cache), work, self.request)))
+        with borrowed(self.net), _uncompiled():
+            return stored(folder, work, group, overwrite=True)
 
-    def _batch_size(self) -> int:
-        """Enough to keep the device busy: a few photographs or long texts, or many small inputs."""
-        is_gpu = self.device.type == "cuda"
-        if self.inputs.texts:
-            that_fit = (2**15 if is_gpu else 2**11) // max(map(len, self.inputs.texts))
-            return min(256, max(1, that_fit))
-        return min(256, max(128 if is_gpu else 8, 2**18 // self._input_size))
-
-    def _tables(self) -> list[dict[str, Any]]:
-        weights, notes = weights_fingerprint(self.backbone.model), self.reader.notes
-        origin = {"model": self.backbone.name, "weights": weights, "precision": self.precision}
-        directed = {} if self.direction is None else {"direction": fingerprint(self.direction)[:8]}
-        return [
-            {**origin, "component": site and site.name, "space": space, **notes[site, space]}
-            | (directed if space == "centroids" else {})
-            for site, space in self.reader.tables
-        ]
-
-    def _key(self) -> str:
-        """A hash of what the rows depend on, beyond what the tables say of themselves."""
-        if self.inputs.texts:
-            inputs = [fingerprint(*self.inputs.texts)]
-        elif self.request.transform is not None:  # a function has no identity, but its results do
-            with seeded(self.seed):
-                batches = self.inputs.batches(range(len(self.data.samples)), 64)
-                inputs = [fingerprint(main_tensor(x, "x")) for _, x in batches]
-        else:
-            own = None if torch.is_tensor(self.data.load(0)) else self.backbone.preprocessing()
-            inputs = [self.data.digest, repr(own)]
-        layers = re.sub(r"0x[0-9a-f]+", "", repr(self.net))
-        choice = self.request.choice
-        thinning = [choice.per_sample, choice.seed] if choice.per_sample else None
-        return fingerprint(layers, inputs, asdict(self.data.samples), thinning, self.direction)
-
-    def _bytes_per_sample(self) -> float:
-        """The pilot's, scaled to the mean length if each token of a text is a row."""
-        total = sum(part.nbytes for block in self.pilot for part in vars(block).values())
-        n, texts, choice = len(self._piloted), self.inputs.texts, self.request.choice
-        if texts and choice.tokens in ("all", "patches"):
-            lengths = torch.tensor([len(text) for text in texts]).clamp(
-                max=choice.per_sample or 2**31
-            )
-            total *= float(lengths.double().mean() / lengths[:n].double().mean())
-        return float(max(1, total / n))
-
-    def _read(self, samples: range, size: int) -> Iterator[list[Block]]:
-        is_plain = self.data.folder is not None and self.request.transform is None
-        threads = is_plain and self.device.type == "cuda"
-        shortcuts = Shortcuts()
-        with seeded(self.seed):
-            for chosen, x in self.inputs.batches(samples, size, threads=threads):
-                with shortcuts.at(self.precision, self.device):
-                    blocks = self.reader.read(x, chosen)
-                self._check_widths(blocks, chosen[0])
-                if chosen[0] == 0 and self.precision == "bfloat16":
-                    self._check_rounding(blocks)
-                yield blocks
-
-    def _check_rounding(self, blocks: list[Block]) -> None:
-        """The pilot ran at full precision, so the first sample shows what bfloat16 costs."""
-        for (_, space), *pair in zip(self.reader.tables, blocks, self.pilot, strict=True):
-            rounded, exact = (block.values[block.sample == 0] for block in pair)
-            if (error := float((rounded - exact).norm() / exact.norm())) > 0.1:
-                warn(
-                    f"In bfloat16, the {space} of the first sample are off by {error:.0%}. "
-                    "Set precision to 'float32' for this model."
-                )
-
-    def _check_widths(self, blocks: list[Block], sample: int) -> None:
-        for block, first in zip(blocks, self.pilot, strict=True):
-            if (width := block.values.shape[1]) != first.values.shape[1]:
-                raise InputError(
-                    f"Sample {self.data.samples.paths[sample]} gives rows of width {width}, and "
-                    f"the first {first.values.shape[1]}. Pass a transform that gives one size."
-                )
+    def save(self, out: PathLike, batch_size: int | None, overwrite: bool) -> Features:
+        """The features in the store `out`. `batch_size` and `overwrite` are as in `extract`."""
+        work = _work(self, _key(self), batch_size)
+        with borrowed(self.net), _uncompiled():
+            return stored(make_folder(out), work, current_process_group(), overwrite=overwrite)
 
 # %% ../../nbs/3_features/301_extraction.ipynb #c7529d89
 def extract(
@@ -194,6 +264,7 @@ def extract(
     spaces: str | Sequence[str] = ("activations", "centroids"),
     tokens: str | None = None,
     tokens_per_sample: int | None = None,
+    keep_first_token: bool = False,
     direction: Any = None,
     sharpness: float | str | None = "auto",
     transform: Callable[[Any], Any] | None = None,
@@ -202,15 +273,32 @@ def extract(
     device: Device = None,
     seed: int = 0,
     out: PathLike | None = None,
+    overwrite: bool = False,
 ) -> Features:
-    """Run `model` over images or texts, and store the chosen spaces of one or several components.
+    """Run a model over images or texts, and store the chosen spaces of one or several components.
 
-    `component=None` is the last MLP block or stage of a known architecture, else the whole model.
-    ReLUs are softened for the centroids: as far as keeps the function, or at a given `sharpness`,
-    or with `None` not at all. `precision` may be "bfloat16", or "auto" for bfloat16 where the
-    hardware has it. Without `out` the store is temporary. With it, the store is reused or resumed
-    if everything matches, and the processes of `torchrun` share the work.
+    `model` is a module, a Hugging Face, timm or torchvision name, or a folder. `data` is a folder
+    of images, a manifest, a dataset, a tensor or a list of texts. `transform` replaces the model's
+    own preprocessing or tokenizer. `component` is a module's name, a span or a list; `None` is
+    the last MLP block or stage of a library's model, and the whole of any other.
+
+    `spaces` are any of "inputs", "activations", "centroids" and "embedding". `tokens` says which
+    become rows: "cls", "mean", "patches", "all", "last" or "flat"; `None` goes by what the model's
+    output depends on. `tokens_per_sample` keeps that many at random. A language model's first
+    token is left out if its norm is outsized, unless `keep_first_token` is set.
+
+    Centroids are `Jᵀ1`, or `Jᵀv` for a `direction` v. ReLUs are softened for them: as far as keeps
+    the function, or at a given `sharpness`, or with `None` not at all. `precision` is "float32",
+    "bfloat16", or "auto" for bfloat16 where the hardware has it and the rows can bear it. The model
+    runs on `device`, by default a GPU if there is one, `batch_size` samples at a time. `seed`
+    draws the split, the tokens and a random transform.
+
+    Without `out` the store is temporary. With it, the store there is reused, resumed or given more
+    spaces and components, and the processes of `torchrun` share the work. One of other data or
+    settings is replaced only with `overwrite`.
     """
-    choice = TokenChoice(tokens, tokens_per_sample, seed)
+    check_overwrite([], overwrite)
+    choice = TokenChoice(tokens, tokens_per_sample, seed, keep_first_token)
     request = Request(component, spaces, choice, direction, transform, precision, sharpness)
-    return Extraction(model, data, request, device).run(out, batch_size)
+    job = Extraction(model, data, request, device)
+    return job.run(None, batch_size) if out is None else job.save(out, batch_size, overwrite)

@@ -5,37 +5,18 @@
 # %% ../../nbs/3_features/310_store.ipynb #abc7dcfc
 from __future__ import annotations
 
-import json
-import math
-import shutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from ..core.devices import generator
-from ..core.errors import FormatError, InputError, NotFoundError, check_choice, some
-from centroid_affinity.core.files import (
-    check_vacant,
-    fingerprint,
-    listed_files,
-    map_tensors,
-    opened,
-    publish,
-    read_manifest,
-    read_tensors,
-    resumable_writing,
-    write_json,
-    write_tensors,
-)
-from ..core.processes import ProcessGroup, sole_writer
+from ..core.errors import InputError, check_choice, some
+from ..core.files import map_tensors, opened
 from ..core.results import Result
 from ..core.rows import Rows, Samples
-from .tokens import Block
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -44,7 +25,9 @@ if TYPE_CHECKING:
 __all__ = ['Features']
 
 # %% ../../nbs/3_features/310_store.ipynb #75f7d67b
-class _Shards:
+class Shards:
+    """One table's `parts`, read as a whole. `keep_alive` lives as long as they do."""
+
     def __init__(self, parts: list[Tensor], keep_alive: object) -> None:
         if sum(part.nbytes for part in parts) <= 16 << 20:  # a small table is quicker in one piece
             parts = [torch.cat(parts)]
@@ -112,7 +95,7 @@ class Features(Result):
         return key in self._tables or key in self.spaces
 
     def split(self, name: str) -> Features:
-        """The features of "train", "val" or "test"; "held_out" is all but "train"."""
+        """The split `name`: "train", "val", "test", or "held_out" for all but "train"."""
         tables = {key: rows.split(name) for key, rows in self._tables.items()}
         return replace(self, _tables=tables, _chosen=self._chosen & self._samples.in_split(name))
 
@@ -130,9 +113,10 @@ class Features(Result):
 def open_store(
     folder: Path, *, only: Sequence[int] | None = None, keep_alive: object = None
 ) -> Features:
-    """Check a store and map `only` some of its tables. `keep_alive` lives as long as the rows."""
+    """The store in `folder`, or `only` some tables. `keep_alive` lives as long as its rows."""
     with opened(folder, "features") as manifest:
-        samples, sources = Samples(**manifest["samples"]), manifest["tables"]
+        samples = Samples(**manifest["samples"], **manifest.get("grouping", {}))
+        sources = manifest["tables"]
         keys = [(source["component"], source["space"]) for source in sources]
     shards = [map_tensors(folder / name) for name in manifest["files"]]
     tables = {}
@@ -141,156 +125,9 @@ def open_store(
             [shard[f"{table}.{name}"] for shard in shards]
             for name in ("values", "sample", "position")
         )
-        index, read = torch.arange(sum(map(len, values))), _Shards(values, keep_alive)
+        index, read = torch.arange(sum(map(len, values))), Shards(values, keep_alive)
         places = torch.cat(sample), torch.cat(position)
         tables[keys[table]] = Rows(
             read, index, values[0].shape[1], *places, samples, sources[table]
         )
     return Features(tables, samples, torch.ones(len(samples), dtype=torch.bool), folder)
-
-# %% ../../nbs/3_features/310_store.ipynb #28b8e4a9
-def sketch(blocks: list[Block]) -> list[list[float]]:
-    """A few random projections of each table's rows."""
-    flat = [block.values.flatten() for block in blocks]
-    return [
-        [float(v @ torch.randn(len(v), generator=generator(n))) for n in range(8)] for v in flat
-    ]
-
-
-def _settings(identity: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The tables' descriptions, without what was measured."""
-    return [{k: v for k, v in table.items() if k != "drift"} for table in identity["tables"]]
-
-
-def _places(wanted: Mapping[str, Any], held: Mapping[str, Any]) -> list[int] | None:
-    """Where each wanted table is among those held, if they all are."""
-    if held.get("key") != wanted["key"] or any(t not in _settings(held) for t in _settings(wanted)):
-        return None
-    places = [_settings(held).index(table) for table in _settings(wanted)]
-    then, now = torch.tensor(held["sketches"])[places], torch.tensor(wanted["sketches"])
-    return None if ((then - now).norm(dim=1) > 1e-3 * now.norm(dim=1)).any() else places
-
-
-def _finished(folder: Path, identity: Mapping[str, Any]) -> Features | None:
-    try:
-        places = _places(identity, read_manifest(folder, "features"))
-    except NotFoundError:
-        return None
-    with suppress(FormatError):  # a damaged shard is extracted again
-        return None if places is None else open_store(folder, only=places)
-    return None
-
-# %% ../../nbs/3_features/310_store.ipynb #f7db1067
-@dataclass(frozen=True)
-class Work:
-    """The rows to be stored. `read` gives, for each batch of some samples, a block per table."""
-
-    read: Callable[[range], Iterable[list[Block]]]
-    samples: Samples
-    identity: Mapping[str, Any]
-    bytes_per_sample: float
-    batch_size: int
-
-
-def _plan(folder: Path, work: Work) -> tuple[str, int]:
-    """The prefix of this run's shards, and the samples in each. A matching old plan stands."""
-    path = folder / "unfinished.json"
-    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-        old = json.loads(path.read_bytes())
-        if _places(work.identity, old) == list(range(len(old["tables"]))):
-            return f"shard-{int(old['run'], 16):08x}", max(1, int(old["per_shard"]))
-    that_fit = int((128 << 20) / (work.bytes_per_sample * work.batch_size))
-    wanted = max(8, math.ceil(len(work.samples) / work.batch_size / 100))
-    per_shard = work.batch_size * max(1, min(wanted, that_fit))
-    run = fingerprint(work.identity, per_shard)[:8]
-    write_json(path, {"run": run, "per_shard": per_shard, **work.identity})
-    return f"shard-{run}", per_shard
-
-
-def _whole_shards(folder: Path, prefix: str) -> dict[int, str]:
-    """This run's sound shards, by number. What other broken runs left behind is removed."""
-    whole, published = {}, listed_files(folder, "features")
-    for path in folder.glob("shard-????????-*-????????.safetensors"):
-        if path.name.startswith(prefix):
-            with suppress(FormatError):
-                read_tensors(path)
-                whole[int(path.name.split("-")[2])] = path.name
-        elif path.name not in published:
-            path.unlink()
-    for path in folder.glob(".shard-*.partial"):
-        path.unlink()
-    return whole
-
-
-def _check_room(folder: Path, needed: float) -> None:
-    if needed > (free := shutil.disk_usage(folder).free):
-        raise InputError(
-            f"The features need about {needed / 1e9:,.2f} GB more, and {folder} has "
-            f"{free / 1e9:,.2f} GB free. Keep fewer tokens (tokens, tokens_per_sample), spaces or "
-            "components, or set out to a folder on a larger disk."
-        )
-
-# %% ../../nbs/3_features/310_store.ipynb #86bd301f
-def _write_shard(folder: Path, stem: str, batches: list[list[Block]]) -> str:
-    shard = {
-        f"{table}.{name}": torch.cat([getattr(block, name) for block in blocks])
-        for table, blocks in enumerate(zip(*batches, strict=True))
-        for name in ("values", "sample", "position")
-    }
-    batches.clear()
-    with resumable_writing(folder, "the finished shards"):
-        return write_tensors(folder, stem, shard)
-
-
-def _write_shards(folder: Path, work: Work, mine: Mapping[str, range], quiet: bool) -> list[str]:
-    from tqdm import tqdm
-
-    names, total = [], sum(map(len, mine.values()))
-    with tqdm(total=total, desc="Extracting", leave=False, disable=quiet) as bar:
-        for stem, samples in mine.items():
-            batches = []
-            for done, blocks in enumerate(work.read(samples)):
-                batches.append(blocks)
-                bar.update(min(work.batch_size, len(samples) - done * work.batch_size))
-            names.append(_write_shard(folder, stem, batches))
-    return names
-
-
-def _write(folder: Path, work: Work, team: ProcessGroup) -> None:
-    def begin() -> tuple[list[str], dict[str, range]]:
-        with resumable_writing(folder, "the finished shards"):
-            prefix, size = _plan(folder, work)
-            whole, everything = _whole_shards(folder, prefix), range(len(work.samples))
-        runs = enumerate(everything[start : start + size] for start in everything[::size])
-        left = {f"{prefix}-{n:07d}": samples for n, samples in runs if n not in whole}
-        _check_room(folder, work.bytes_per_sample * sum(map(len, left.values())))
-        return list(whole.values()), left
-
-    def finish() -> None:
-        content = {**work.identity, "samples": asdict(work.samples)}
-        with resumable_writing(folder, "the finished shards"):
-            publish(folder, "features", sorted(sum(written, kept)), content)
-            (folder / "unfinished.json").unlink()
-
-    kept, left = team.first(begin)
-    mine = dict(list(left.items())[team.rank :: team.size])
-    written = team.each(lambda: _write_shards(folder, work, mine, quiet=team.rank > 0))
-    team.first(finish)
-
-
-def stored(folder: Path, work: Work, team: ProcessGroup, keep_alive: object = None) -> Features:
-    """The work's features: found in the folder, or written there by the team."""
-    mark = fingerprint(work.identity["key"], _settings(work.identity))
-    if len(set(team.each(lambda: mark))) > 1:
-        raise InputError(
-            "The processes were given different models, data or settings, so their rows cannot "
-            "share a store. Seed whatever builds them, or load them from one place."
-        )
-    check_vacant(folder, "features")
-    found: list[Features | None] = []
-    team.each(lambda: found.append(_finished(folder, work.identity)))
-    if all(team.each(lambda: found[0] is not None)) and found[0] is not None:
-        return found[0]
-    with sole_writer(folder, team):
-        _write(folder, work, team)
-        return open_store(folder, keep_alive=keep_alive)

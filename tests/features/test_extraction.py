@@ -418,8 +418,6 @@ def swap_activation(call):
 
 CHANGES = [
     *(edit_image, relabel, nudge_weight, add_hook, swap_activation),
-    {"component": "1.2"},
-    {"spaces": ["inputs", "centroids"]},
     {"direction": [1, 1, 2]},
     {"sharpness": 4096},
     {"sharpness": None},
@@ -442,11 +440,14 @@ def files_in(folder):
 
 
 @pytest.mark.parametrize("change", CHANGES, ids=lambda c: getattr(c, "__name__", None) or min(c))
-def test_a_store_is_replaced_after_any_change(call, change):
+def test_after_any_change_a_store_is_replaced_only_on_request(call, change):
     ca.extract(**call)
     before = files_in(call["out"])
     call.update(change if isinstance(change, dict) else change(call) or {})
-    again, fresh = ca.extract(**call), ca.extract(**{**call, "out": None})
+    with pytest.raises(ca.InputError, match="overwrite=True"):
+        ca.extract(**call)
+    assert files_in(call["out"]) == before
+    again, fresh = ca.extract(**call, overwrite=True), ca.extract(**{**call, "out": None})
     assert files_in(call["out"]).keys() & before.keys() == {"features.json"}
     assert again.samples.equals(fresh.samples)
     assert all(np.array_equal(again[space], fresh[space]) for space in fresh.spaces)

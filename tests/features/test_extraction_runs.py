@@ -84,10 +84,34 @@ def test_another_request_does_not_inherit_a_broken_runs_shards(tmp_path, unbroke
     run(tmp_path, seed=1)
     before = ca.load(tmp_path)["centroids"].tensor()
     with pytest.raises(KeyboardInterrupt):
-        run(tmp_path, stop_at_50, seed=2)
+        run(tmp_path, stop_at_50, seed=2, overwrite=True)
     assert torch.equal(ca.load(tmp_path)["centroids"].tensor(), before)
-    run(tmp_path)
+    run(tmp_path, overwrite=True)
     assert contents(tmp_path) == unbroken
+
+
+def test_a_trial_does_not_throw_an_interrupted_run_away(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, stop_at_50)
+    before = contents(tmp_path)
+    for other in ({"seed": 1}, {"spaces": "inputs"}):
+        with pytest.raises(ca.InputError, match=r"unfinished extraction.*overwrite=True"):
+            run(tmp_path, **other)
+    assert contents(tmp_path) == before
+
+
+def test_gaining_a_space_survives_an_interruption(tmp_path):
+    first = run(tmp_path, spaces="activations")["activations"].tensor()
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, stop_at_50, spaces="centroids")
+    assert torch.equal(ca.load(tmp_path)["activations"].tensor(), first)
+    seen = []
+    run(tmp_path, seen.extend, spaces="centroids")
+    assert beyond_the_pilot(seen) == list(range(48, N))
+    both, at_once = ca.load(tmp_path), run(None)
+    for space in ("activations", "centroids"):
+        assert torch.equal(both[space].tensor(), at_once[space].tensor())
+        assert torch.equal(both[space].position, at_once[space].position)
 
 
 def test_a_run_resumes_with_another_batch_size(tmp_path):
@@ -117,7 +141,7 @@ def test_a_second_writer_is_refused(tmp_path, unbroken):
     def intrude(samples):
         if 50 in samples:
             with pytest.raises(ca.InputError, match="Another run") as refusal:
-                run(tmp_path, seed=1)
+                run(tmp_path, seed=1, overwrite=True)
             refusals.append(refusal)
 
     run(tmp_path, intrude)

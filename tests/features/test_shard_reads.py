@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from centroid_affinity.features.store import _Shards
+from centroid_affinity.features.store import Shards
 
 
 @pytest.mark.parametrize(
@@ -11,5 +11,5 @@ from centroid_affinity.features.store import _Shards
 )
 def test_a_read_in_any_order_gives_the_tables_rows(index):
     table = torch.arange(4500 * 1024.0).view(4500, 1024)
-    shards, index = _Shards(list(table.split(1000)), None), torch.tensor(index, dtype=torch.long)
+    shards, index = Shards(list(table.split(1000)), None), torch.tensor(index, dtype=torch.long)
     assert len(shards.parts) == 5 and torch.equal(shards(index), table[index])
