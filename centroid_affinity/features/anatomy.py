@@ -60,8 +60,8 @@ def _mlp_blocks(trunk: Step) -> Iterator[list[Step]]:
         if (widths := _widths(layers[end])) is None or not re.search(r"\.\d", layers[end].name):
             continue
         ups = [widths[::-1], (widths[1], 2 * widths[0])]
-        if _widths(layers[end - 1]) in ups:
-            is_gated = end > 1 and widths[0] != widths[1] and _widths(layers[end - 2]) in ups
+        if widths[0] != widths[1] and _widths(layers[end - 1]) in ups:  # attention keeps its width
+            is_gated = end > 1 and _widths(layers[end - 2]) in ups
             block = layers[end - 1 - is_gated : end + 1]
             holders = [step for step in trunk.walk() if step.children and _layers(step) == block]
             yield holders[-1:] or [block[0], block[-1]]
@@ -83,7 +83,9 @@ def _stages(trunk: Step) -> Iterator[list[Step]]:
     def is_map(step: Step) -> bool:
         return all(end and len(end.shape) > 3 for end in (step.inputs, step.outputs))
 
-    steps = [step for step in trunk.children if not re.search("head|classifier|logits", step.name)]
+    steps = [
+        step for step in trunk.children if not re.search("head|classifier|logits|fc$", step.name)
+    ]
     parts = [step for step in steps if any(map(_is_conv, step.walk()))]
     if not parts:
         return

@@ -156,7 +156,7 @@ def inputs_for(
         if backbone.prefix.endswith("vision_model."):
             remedy = "Pass its text_model as model, and its tokenizer as transform."
         raise InputError(f"data is a list of texts, which {backbone.name} does not read. {remedy}")
-    tokenizer = own_tokenizer(model, "transform") if transform is None else transform
+    tokenizer: Any = own_tokenizer(model, "transform") if transform is None else transform
     texts = _tokenised(data, tokenizer, longest_text(model, tokenizer))
     known = getattr(config_of(model), "vocab_size", None)
     if known and (largest := max(int(ids.max()) for ids in texts)) >= known:

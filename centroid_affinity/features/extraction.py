@@ -158,7 +158,7 @@ def _batches(
 
 # %% ../../nbs/3_features/301_extraction.ipynb #81476371
 def _spread(data: Data, n: int) -> list[int]:
-    return torch.linspace(0, len(data.samples) - 1, n).long().unique().tolist()
+    return sorted(set(torch.linspace(0, len(data.samples) - 1, n).long().tolist()))
 
 
 def _checked_precision(job: Extraction) -> str:

@@ -97,8 +97,8 @@ def _sample(x: ModelInput, place: int) -> ModelInput:
     """One sample of a batch, without its padding."""
     if isinstance(x, Mapping):
         length = int(x["attention_mask"][place].sum())
-        return {name: values[place : place + 1, :length] for name, values in x.items()}
-    return x[place : place + 1]
+        return {name: values[[place], :length] for name, values in x.items()}
+    return x[[place]]
 
 
 def _differ(a: Tensor, b: Tensor, rounding: float) -> bool:
@@ -112,7 +112,7 @@ def _mixes_samples(
     read: Callable[[ModelInput], dict[Table, Tensor]], x: ModelInput, weight: Tensor | None
 ) -> bool:
     is_single = weight is None or (weight.is_cpu and weight.element_size() >= 4)
-    rounding = 1e-3 if is_single else 5e-2  # a GPU's convolutions keep only ten bits
+    rounding = 1e-4 if is_single else 5e-2  # a GPU's convolutions keep only ten bits
     twins, among_others = read(copies(_sample(x, 0), 2)), read(x)
     odd = [t for t, v in twins.items() if _differ(v[0], among_others[t][0], rounding)]
     again = read(copies(_sample(x, 0), 2)) if odd else twins
@@ -131,6 +131,7 @@ class Reader:
 
     model: nn.Module
     sites: list[Site]
+    spaces: list[str]
     tables: list[Table]
     choice: TokenChoice
     direction: Any
@@ -204,7 +205,7 @@ def _block(
         raise InputError(f"There is no class token in {what}. Use tokens='mean' or 'patches'.")
     real = _real_tokens(x, values, layout, rule, what)
     shape = [*values.movedim(layout.batch_axis, 0).shape[1:]]
-    notes = {
+    notes: dict[str, Any] = {
         "tokens": rule,
         "shape": shape if real is None else [None, layout.arranged(values).shape[2]],
         "special": layout.n_special + choice.drops_first(layout),
@@ -260,4 +261,4 @@ def open_reader(
 
     mixes = _mixes_samples(read, x, weight_of(model))
     mlps = {site: find_mlp(site) for site in sites}
-    return Reader(model, sites, tables, choice, direction, heads, layouts, mixes, mlps)
+    return Reader(model, sites, spaces, tables, choice, direction, heads, layouts, mixes, mlps)

@@ -82,7 +82,8 @@ def effects(trace: Trace, x: ModelInput, layer: Step) -> Tensor:
     answer = torch.cat([tap.inputs for tap in taps], 1) if taps else pooled_output(model, output)
     if answer.shape[:1] != (4,):  # tokens first, or not one answer for each sample
         return torch.ones(3)
-    return (answer[1:].float() - answer[0].float()).reshape(3, -1).norm(dim=1).cpu()
+    moved: Tensor = (answer[1:].float() - answer[0].float()).reshape(3, -1).norm(dim=1)
+    return moved.cpu()
 
 # %% ../../nbs/3_features/308_survey.ipynb #3cbd2151
 def _has_outsized_first_token(trace: Trace, length: int) -> bool:

@@ -100,7 +100,7 @@ def _sources(operation: str, args: Any, kwargs: Any) -> list[Tensor]:
 class _Watcher(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.known: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self.known: Any = WeakIdKeyDictionary()
         self.joins: list[Join] = []
 
     def facts(self, tensor: Tensor) -> Facts:

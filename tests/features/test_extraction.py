@@ -156,17 +156,36 @@ def test_too_soft_is_announced_and_a_dictionary_notices():
         sae.encode(blurred)
 
 
+def far_from_zero():
+    """Features whose differences are a thousandth of their size."""
+    model = nn.Linear(4, 4)
+    model.bias.data[:] = 1000
+    return model, torch.randn(40, 4)
+
+
 def test_rounding_that_matters_is_announced():
-    model = nn.Linear(1, 4)
-    model.weight.data[:], model.bias.data[:] = 1, -1000
-    with pytest.warns(ca.CentroidAffinityWarning, match="activations .* are off by 100%"):
-        ca.extract(model, torch.full((3, 1), 1001.0), precision="bfloat16")
+    with pytest.warns(ca.CentroidAffinityWarning, match="activations are off by"):
+        rows = ca.extract(*far_from_zero(), precision="bfloat16")["activations"]
+    assert rows.source["precision"] == "bfloat16"
+
+
+def test_auto_takes_bfloat16_only_where_the_differences_survive(monkeypatch):
+    monkeypatch.setattr(
+        "centroid_affinity.features.extraction.pick_precision", lambda *_: "bfloat16"
+    )
+    model, x = far_from_zero()
+    rows = ca.extract(model, x, precision="auto")["activations"]
+    assert rows.source["precision"] == "float32"
+    torch.testing.assert_close(rows.tensor(), model(x))
+    model.bias.data[:] = 0
+    assert ca.extract(model, x, precision="auto")["activations"].source["precision"] == "bfloat16"
 
 
 def test_a_float16_model_runs_in_its_own_type():
     model, x = nn.Linear(3, 4).half(), torch.eye(3)
     found = ca.extract(model, x, spaces="activations", precision="auto", device="cpu")
     torch.testing.assert_close(found["activations"].tensor().half(), model(x.half()))
+    assert found["activations"].source["precision"] == "float16"
     with pytest.raises(ca.InputError, match=r"model\.float"):
         ca.extract(model, x, precision="bfloat16")
 
@@ -179,7 +198,9 @@ def test_a_wrong_precision_is_refused_before_the_model_is_opened(monkeypatch):
 
 def test_bfloat16_is_close():
     model, x = TRANSFORMERS["registers"][0](), torch.randn(4, 3, 32, 32)
-    exact, rounded = (ca.extract(model, x, precision=p) for p in ("float32", "bfloat16"))
+    exact, rounded = (
+        ca.extract(model, x, tokens="patches", precision=p) for p in ("float32", "bfloat16")
+    )
     for space in exact.spaces:
         assert_rows(rounded[space], exact[space].tensor(), tolerance=0.03)
         assert not np.array_equal(rounded[space], exact[space])
