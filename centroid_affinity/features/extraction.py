@@ -19,11 +19,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..core.devices import Device, pick_device, pick_precision, seeded
+from ..core.devices import Device, autocast, pick_device, pick_precision, seeded
 from ..core.errors import InputError, as_tensor, check_count, some, warn
 from ..core.files import PathLike, check_overwrite, fingerprint, make_folder
-from ..core.kernels import Shortcuts
 from ..core.processes import ProcessGroup, current_process_group
+from ..core.rows import keep_freed_memory
 from ..data.sources import Data, open_data
 from centroid_affinity.features.backbones import (
     Backbone,
@@ -142,10 +142,11 @@ def _batches(
     job: Extraction, samples: Sequence[int], size: int, precision: str
 ) -> Iterator[list[Block]]:
     is_plain = job.data.folder is not None and job.request.transform is None
-    threads, shortcuts = is_plain and job.device.type == "cuda", Shortcuts()
+    threads = is_plain and job.device.type == "cuda"
+    keep_freed_memory()
     with seeded(job.seed):
         for chosen, x in job.inputs.batches(samples, size, threads=threads):
-            with shortcuts.at(precision, job.device):
+            with autocast(precision, job.device):
                 blocks = job.reader.read(x, chosen)
             for block, first in zip(blocks, job.pilot, strict=True):
                 if (width := block.values.shape[1]) != first.values.shape[1]:
