@@ -86,7 +86,7 @@ class HeldOutScores:
 def _reasons(cbm: ConceptBottleneck, codes: Tensor, contributions: Tensor) -> list[list[str]]:
     is_on = codes > cbm.presence_threshold
     # A probability counts by being high or low; a strength, only when it is there.
-    telling = is_on == (codes > cbm._usual.cpu()) if cbm.presence_threshold else is_on
+    telling = is_on == (codes > cbm.mean_codes.cpu()) if cbm.presence_threshold else is_on
     sizes, chosen = (contributions * telling).topk(min(3, len(cbm.names)))
     return [
         [cbm.names[c] + ("" if on[c] else " (absent)") for c in concepts[size > 0].tolist()]

@@ -98,7 +98,8 @@ def scored_sae(
     home = folder / f"{name}-{fingerprint(cache.key, options)[:8]}"
 
     def train() -> dict[str, Any]:
-        sae = fit_sae(task.train, **options, device=device, out=home).to(device)
+        # Only this setting uses `home`, so all that can be replaced there is a damaged copy.
+        sae = fit_sae(task.train, **options, device=device, out=home, overwrite=True).to(device)
         quality = evaluate(sae, task.test, device=device)
         scores = {"probe_accuracy": task.probe(sae), **vars(quality)}
         scores["firing"] = quality.firing.tolist()
