@@ -19,11 +19,11 @@ test: .venv/.installed-dev  ## lint, type-check, and run every notebook and test
 	$(BIN)/pytest -n 2 --dist worksteal
 
 quick: .venv/.installed-dev  ## the tests marked quick, which take about a minute
-	$(BIN)/pytest -n 2 --dist worksteal -m quick
+	$(BIN)/pytest -n 2 --dist worksteal -m quick tests/package
 
 oldest: .venv-oldest/.installed  ## the audit and the quick tests, on the lowest versions allowed
 	$(OLDEST)/centroid-affinity report audit -o .venv-oldest/audit
-	$(OLDEST)/pytest -n 2 --dist worksteal -m quick
+	$(OLDEST)/pytest -n 2 --dist worksteal -m quick tests/package
 
 lab: .venv/.installed-dev .venv/.installed-lab  ## open the notebooks
 	$(BIN)/jupyter lab nbs

@@ -14,7 +14,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     torch.set_num_threads(1)
     threadpool_limits(1)
 
-# `make quick`: every lesson before the experiments, and the promises about files and names.
+# `make quick` collects only tests/package: the lessons up to the audit, and files and names.
 QUICK = [
     r"test_notebooks.py::test_notebook\[[0-7]\d\d_",
     r"test_(public_api|stored|run_folder).py",
