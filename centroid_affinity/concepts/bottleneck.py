@@ -250,10 +250,6 @@ class ConceptBottleneck(BottleneckLayers):
     def atoms(self) -> Tensor:
         return self.concept_layer.weight.detach() / self.scale
 
-    @property
-    def _usual(self) -> Tensor:
-        return self.mean_codes
-
     def classes_for(self, x: Matrix) -> list[str] | list[int]:
         """The class of each column of `predict_proba` for `x`: its name, or if none its label."""
         rows = as_rows(x)

@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import tempfile
-import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -27,6 +26,7 @@ from centroid_affinity.core.dictionary import (
 )
 from ..core.errors import InputError, as_labels, check_finite, some, warn
 from ..core.rows import Matrix, Rows, as_rows, gathered
+from ..data.classes import plain_name
 
 # %% auto #0
 __all__ = ['probe_accuracy']
@@ -38,7 +38,7 @@ def class_names(x: Matrix, labels: Tensor) -> list[str]:
 
 
 def _spelling(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+    return name if len(name) == 1 and name.isalpha() else plain_name(name)  # "a" is not "A"
 
 
 def match_classes(names: Sequence[str], onto: Sequence[str]) -> list[int]:

@@ -96,8 +96,9 @@ def test_qda_is_a_gaussian_per_class_on_the_words_principal_components():
         for g, s in zip(groups, scatters, strict=True)
     ]
     found = cbm.predict_proba(SHARED)
-    assert np.allclose(found[:, [0, 1, 2, 3, 5]].T, densities / sum(densities), atol=2e-3)
-    assert found[:, 4].max() < 1e-6 and cbm.explain(SHARED).contributions.isfinite().all()
+    assert np.allclose(found.T, densities / sum(densities), atol=2e-3)
+    assert cbm.classes_for(SHARED) == [0, 1, 2, 3, 5]
+    assert cbm.explain(SHARED).contributions.isfinite().all()
 
 
 def test_quadratic_contributions_are_shapley_values():
