@@ -12,7 +12,7 @@ import re
 import zipfile
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -84,7 +84,10 @@ def _separator(text: str) -> str:
         return "\x1f"  # a manifest of one column, which nothing divides
 
     def agreeing(separator: str) -> int:
-        widths = Counter(len(line) for line in _cut(start, separator) if len(line) > 1)
+        lines = csv.reader(io.StringIO(start), delimiter=separator, skipinitialspace=True)
+        widths: Counter[int] = Counter()
+        with suppress(csv.Error):  # uncut, a very wide line is too long for one cell
+            widths.update(len(line) for line in lines if len(line) > 1)
         return max(widths.values(), default=0)
 
     best = max("\t;,|", key=agreeing)
@@ -246,7 +249,7 @@ def read_table(path: Path) -> Table:
     if not path.is_file():
         raise NotFoundError(f"The table {path} is not a file.")
     is_workbook = path.suffix.lower() in (".xlsx", ".xlsm", ".xls", ".ods")
-    # As text, a table takes some 30 times its file's size in memory. A workbook is zipped.
+    # As text, a table takes 15 times its file's size in memory, or more. A workbook is zipped.
     megabytes, limit = path.stat().st_size / 1e6, 20 if is_workbook else 200
     if megabytes > limit:
         raise InputError(

@@ -234,3 +234,9 @@ def test_measurements_beside_a_flag_are_no_table_of_percentages(tmp_path):
     with pytest.warns(ca.CentroidAffinityWarning, match="left out: 'age'.*'score'"):
         table = read(tmp_path, "image,age,score,wet\na.png,0,100,1\nb.png,100,35,0\nc.png,7,9,0")
     assert table.to_dict("list") == {"wet": [1, 0, 0]}
+
+
+def test_a_header_longer_than_any_cell_may_be(tmp_path):
+    names = [f"{'very ' * 200}{n}" for n in range(200)]
+    pd.DataFrame([[0] * 200, [1] * 200], ["a", "b"], names).to_csv(tmp_path / "t.csv")
+    assert list(ca.read_concepts(tmp_path / "t.csv")) == names
