@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -33,6 +33,7 @@ class Facts:
     shape: tuple[int, ...]
     channel_axis: int | None = None
     batch_axis: int | None = None
+    since: int = 0  # how many layers had run when its channel axis was first shown
     from_input: bool = False
     from_weights: bool = False
     norms: Tensor | None = None  # along the last axis, of a module's output with three axes
@@ -54,7 +55,9 @@ _ACTS_ON |= {f"conv{kind}{n}d": 1 for kind in ("", "_transpose") for n in (1, 2,
 
 
 def _shares_memory(a: Tensor, b: Tensor) -> bool:
-    return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+    with suppress(RuntimeError):  # under vmap, a tensor has no memory to show
+        return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+    return False
 
 
 def _carried(source: Tensor, axis: int, result: Tensor, operation: str) -> int | None:
@@ -96,12 +99,33 @@ def _sources(operation: str, args: Any, kwargs: Any) -> list[Tensor]:
     tensors = _dense((args, kwargs))
     return tensors[:1] if operation == "to" or operation.endswith("_as") else tensors
 
+
+def _axis_acted_on(operation: str, args: Any, kwargs: Any) -> int | None:
+    if operation in ("layer_norm", "rms_norm"):
+        shape = args[1] if len(args) > 1 else kwargs["normalized_shape"]
+        if len(shape) > 1:  # a norm over a whole map singles out no axis
+            return None
+    return _ACTS_ON.get(operation)
+
+# %% ../../nbs/3_features/306_tracing.ipynb #12269c7c
+def _inherit(
+    facts: Facts, result: Tensor, sources: list[tuple[Tensor, Facts]], operation: str
+) -> None:
+    active = [(tensor, source) for tensor, source in sources if source.from_input]
+    if len(active) > 1 and operation in ("matmul", "__matmul__", "bmm", "baddbmm"):
+        return
+    for tensor, source in sorted(active, key=lambda s: (s[0].shape != result.shape, s[1].since)):
+        if facts.channel_axis is None and source.channel_axis is not None:
+            facts.channel_axis = _carried(tensor, source.channel_axis, result, operation)
+            facts.since = source.since
+
 # %% ../../nbs/3_features/306_tracing.ipynb #7adbffb8
 class _Watcher(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.known: Any = WeakIdKeyDictionary()
         self.joins: list[Join] = []
+        self.layers_run = 0
 
     def facts(self, tensor: Tensor) -> Facts:
         fresh = Facts(tuple(tensor.shape), from_weights=isinstance(tensor, nn.Parameter))
@@ -110,35 +134,31 @@ class _Watcher(TorchFunctionMode):
 
     def acted_on(self, tensor: Tensor, axis: int) -> None:
         self.facts(tensor).channel_axis = axis
+        self.layers_run += 1
         for other, facts in list(self.known.items()):  # it also tells us about views of it
             if facts.from_input and facts.channel_axis is None and _shares_memory(tensor, other):
                 facts.channel_axis = _carried(tensor, axis, other, "view")
 
-    def derive(self, result: Tensor, sources: list[Tensor], operation: str) -> None:
+    def derive(
+        self, result: Tensor, sources: list[Tensor], operation: str, axis: int | None
+    ) -> None:
         facts, given = self.facts(result), [self.facts(source) for source in sources]
+        _inherit(facts, result, list(zip(sources, given, strict=True)), operation)
         facts.from_input |= any(source.from_input for source in given)
         facts.from_weights |= any(source.from_weights for source in given)
-        if operation in _ACTS_ON and result.ndim > 1:
-            facts.channel_axis = _ACTS_ON[operation] % result.ndim
-        elif facts.channel_axis is None:
-            axes = [
-                _carried(tensor, source.channel_axis, result, operation)
-                for tensor, source in zip(sources, given, strict=True)
-                if source.from_input and source.channel_axis is not None
-            ]
-            # They differ only where a layer that mixes tokens is added to a sequence.
-            facts.channel_axis = max((axis for axis in axes if axis is not None), default=None)
+        if axis is not None and result.ndim > 1:
+            facts.channel_axis, facts.since = axis % result.ndim, self.layers_run
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **(kwargs := kwargs or {}))
         if not (results := _dense(output)):
             return output
         operation = func.__name__
-        sources = _sources(operation, args, kwargs)
-        if operation in _ACTS_ON and sources[0].ndim > 1 and operation != "embedding":
-            self.acted_on(sources[0], _ACTS_ON[operation] % sources[0].ndim)
+        sources, axis = _sources(operation, args, kwargs), _axis_acted_on(operation, args, kwargs)
+        if axis is not None and sources[0].ndim > 1 and operation != "embedding":
+            self.acted_on(sources[0], axis % sources[0].ndim)
         for result in results:
-            self.derive(result, sources, operation)
+            self.derive(result, sources, operation, axis)
         if operation in ("cat", "concat", "concatenate") and all(s.ndim == 3 for s in sources):
             axis = (args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))) % 3
             parts = [self.facts(source) for source in sources]
