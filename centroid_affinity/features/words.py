@@ -67,6 +67,12 @@ def _lines(path: Path) -> list[str]:
     # Files that were joined end to end keep their byte-order marks.
     lines = [line.strip() for line in text.replace("\ufeff", "").splitlines() if line.strip()]
     lines = [line for line in lines if not line.startswith("```")]
+    numeric = [line for line in lines if re.fullmatch(r"\S+( +-?[\d.]+){2,}", line)]
+    if 2 * len(numeric) > len(lines):
+        raise InputError(
+            f"{path} is a table, with lines such as {numeric[0][:60]!r}, and not a list of words. "
+            "Read it with read_concepts."
+        )
     is_table = all(re.search("[,;]", line) for line in lines)
     if tabbed := [line for line in lines if is_table or "\t" in _BULLET.sub("", line, count=1)]:
         raise InputError(

@@ -125,3 +125,12 @@ def test_scores_are_a_cached_table_by_image(tiny_clip, photos, tmp_path):
 def test_tensors_made_for_another_model_are_not_scored(tiny_clip):
     with pytest.raises(ca.InputError, match="only on pictures"):
         ca.score_words(torch.zeros(4, 3, 16, 16), WORDS, tiny_clip)
+
+
+@pytest.mark.parametrize(
+    "text", ["3\nTall Red\na.png 1 -1\nb.png -1  1\nc.png 1 1", "1 0 1\n0 1 1"]
+)
+def test_a_table_with_spaces_is_no_word_list(tmp_path, text):
+    (tmp_path / "words.txt").write_text(text)
+    with pytest.raises(ca.InputError, match="is a table"):
+        read_words(tmp_path / "words.txt")
