@@ -12,8 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .devices import autocast
-
 # %% auto #0
 __all__ = []
 
@@ -36,7 +34,8 @@ def onednn_takes(dtype: torch.dtype) -> bool:
     if not (torch.backends.mkldnn.is_available() and hasattr(onednn, "_linear_pointwise")):
         return False
     if dtype == torch.float32:
-        return "Intel" not in _cpu_capabilities().get("cpu_name", "")
+        is_intel = "Intel" in _cpu_capabilities().get("cpu_name", "")
+        return not is_intel and torch.backends.cpu.get_cpu_capability() == "AVX512"
     # ONEDNN_MAX_CPU_ISA can forbid instructions that the CPU has.
     is_allowed = getattr(onednn, "_is_mkldnn_bf16_supported", lambda: False)
     return dtype == torch.bfloat16 and cpu_has_bfloat16() and bool(is_allowed())
@@ -50,11 +49,3 @@ def affine(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
         return product
     return F.linear(x, weight, bias)
-
-# %% ../../nbs/0_core/010_kernels.ipynb #0fb654a3
-class Shortcuts:
-    """The context in which extraction runs a model."""
-
-    def at(self, precision: str, device: torch.device) -> torch.autocast:
-        """Autocast to `precision` on `device`."""
-        return autocast(precision, device)

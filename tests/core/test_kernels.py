@@ -26,6 +26,23 @@ def undecided():
     onednn_takes.cache_clear()
 
 
+def pretend(monkeypatch, name, instructions):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name}, raising=False)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: instructions)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize(
+    ("name", "instructions", "expected"),
+    [("AMD EPYC", "AVX512", True), ("AMD EPYC", "AVX2", False), ("Intel Xeon", "AVX512", False)],
+)
+def test_float32_goes_to_onednn_only_where_mkl_leaves_avx512_unused(
+    undecided, monkeypatch, name, instructions, expected
+):
+    pretend(monkeypatch, name, instructions)
+    assert onednn_takes(torch.float32) == expected
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("missing", ["_linear_pointwise", "_is_mkldnn_bf16_supported"])
 def test_the_public_product_serves_where_an_operator_is_missing(
@@ -35,6 +52,7 @@ def test_the_public_product_serves_where_an_operator_is_missing(
     others = SimpleNamespace(**{name: getattr(torch.ops.mkldnn, name, None) for name in names})
     monkeypatch.setattr(torch.ops, "mkldnn", others)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True, raising=False)
+    pretend(monkeypatch, "AMD EPYC", "AVX512")
     with seeded(0):
         x, weight, bias = (torch.randn(*size).to(dtype) for size in ([9, 24], [40, 24], [40]))
     exact = x.double() @ weight.double().T + bias.double()
