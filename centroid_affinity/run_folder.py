@@ -32,7 +32,8 @@ __all__ = []
 
 # %% ../nbs/package/06_run_folder.ipynb #a8b55d58
 RECORD = "metrics.json"
-OUTPUTS = {
+# What the first release wrote. This never changes, since its runs are known by it.
+_FIRST_OUTPUTS = {
     "audit": "{spaces}-sae/dictionary.json {spaces}-cbm/dictionary.json {spaces}-concepts.csv",
     "polygons": "scores.csv {shapes}-{activations}.safetensors",
     "mnist": "walks.csv paths.csv",
@@ -45,11 +46,15 @@ OUTPUTS = {
     "sweep": "sweep.csv",
     "gpu": "{experiments}.csv",
 }
+OUTPUTS = _FIRST_OUTPUTS | {
+    "audit": _FIRST_OUTPUTS["audit"] + " {spaces}-atoms.csv",
+    "bias": _FIRST_OUTPUTS["bias"] + " encoded.csv",
+}
 
 
-def present_outputs(folder: Path, report: str, values: Mapping[str, Any]) -> Iterator[Path]:
-    """What the folder holds under the names that the report writes, given these parameters."""
-    for output in OUTPUTS[report].split():
+def present_outputs(folder: Path, outputs: str, values: Mapping[str, Any]) -> Iterator[Path]:
+    """What the folder holds under the names in `outputs`, given these parameters."""
+    for output in outputs.split():
         template, _, manifest = output.partition("/")
         keys = re.findall(r"{(\w+)}", template)
         choices = [[*map(glob.escape, values.get(key) or ())] or ["*"] for key in keys]
@@ -81,7 +86,8 @@ def _unchanged(folder: Path, checksums: Mapping[str, str]) -> set[Path]:
 def _unlisted_files(folder: Path, record: Mapping[str, Any]) -> set[Path]:
     report, metrics = record["report"], record["metrics"]
     values = (metrics if isinstance(metrics, dict) else {}) | record["parameters"]
-    found = {path for path in present_outputs(folder, report, values) if path.is_file()}
+    outputs = present_outputs(folder, _FIRST_OUTPUTS.get(report, ""), values)
+    found = {path for path in outputs if path.is_file()}
     for saved in [path.parent for path in found if path.name == "dictionary.json"]:
         found |= {saved / name for name in listed_files(saved, "dictionary")}
     for suffix, mark in ((".html", b'<main class="ca">'), (".ipynb", b'"output_path": null')):
@@ -176,7 +182,7 @@ class RunFolder:
     def start(self, *also_written: str) -> None:
         """Refuse a folder that is not free, and else lock it and clear the staging folder."""
         paths = [self.folder / name for name in (RECORD, *also_written)]
-        paths += present_outputs(self.folder, self.report, self.parameters)
+        paths += present_outputs(self.folder, OUTPUTS[self.report], self.parameters)
         _check_room(paths, _earlier_run(self.folder, self.report, self.overwrite), self.overwrite)
         make_folder(self.folder)
         self._lock = _locked(make_folder(self.staging).with_name("lock"))

@@ -20,7 +20,7 @@ from centroid_affinity.parameters import (
     read_report,
     report_notebooks,
 )
-from centroid_affinity.run_folder import present_outputs
+from centroid_affinity.run_folder import OUTPUTS, present_outputs
 
 COMMAND = str(Path(sys.executable).with_name("centroid-affinity"))
 NETS = """
@@ -109,7 +109,7 @@ def test_default_audit_is_one_file_that_needs_no_network(tmp_path, capsys):
     assert "centroids" in record["metrics"] and str(tmp_path) not in page
     # Every file of the run is one that the next run would look for before it starts.
     declared = {
-        *present_outputs(tmp_path, "audit", record["parameters"]),
+        *present_outputs(tmp_path, OUTPUTS["audit"], record["parameters"]),
         *tmp_path.glob("audit.*"),
     }
     assert declared == {tmp_path / name for name in record["files"] if "/weights-" not in name}

@@ -147,7 +147,8 @@ def test_a_run_with_no_list_of_files_is_replaced_as_a_whole(tmp_path):
         "audit.ipynb": json.dumps({"metadata": {"papermill": {"output_path": None}}}),
         "inputs-concepts.csv": "a,b",
     }
-    mine = {"embedding-concepts.csv": "mine", "inputs-sae/notes": "mine", "features/a": "cache"}
+    names = ["embedding-concepts.csv", "inputs-atoms.csv", "inputs-sae/notes", "features/a"]
+    mine = dict.fromkeys(names, "mine")
     shutil.copytree(STORED / "sae-topk", tmp_path / "inputs-sae")
     write(tmp_path, earlier | mine)
     run("audit", tmp_path)
