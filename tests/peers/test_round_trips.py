@@ -57,7 +57,7 @@ def untied(ours, x):
     """The rows in which rounding cannot decide which atom is the last to be chosen."""
     if ours.kind not in ("topk", "archetypal"):
         return x
-    last, next_ = ours._scores(ours._standardise(x)).topk(ours.k + 1).values[:, -2:].T
+    last, next_ = ours.pre_acts(ours.standardise(x)).topk(ours.k + 1).values[:, -2:].T
     clear = last - next_ > 1e-6
     assert (~clear).sum() <= 2
     return x[clear]
