@@ -13,8 +13,15 @@ from typing import TYPE_CHECKING, Any
 
 from .one_space import SpaceAudit
 from ..core.errors import check_choice
-from ..core.files import PathLike, make_folder, write_table
-from ..core.results import MARGIN, Result, by_gap, listed, together
+from centroid_affinity.core.files import (
+    PathLike,
+    check_overwrite,
+    make_folder,
+    write_atomically,
+    write_table,
+)
+from ..core.html import page_html
+from ..core.results import Result, by_gap, listed
 from ..data.joining import Targets
 from ..features.extraction import Extraction
 from ..features.store import Features
@@ -25,7 +32,32 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ['Audit']
 
-# %% ../../nbs/7_auditing/704_findings.ipynb #ae7ecd5c
+# %% ../../nbs/7_auditing/704_findings.ipynb #c0e1bf1a
+def answer(concepts: pd.DataFrame) -> str:
+    """One plain sentence for a table of verdicts."""
+    encoded, found = int(concepts.encoded.sum()), int(concepts.found.sum())
+    n, unknown = len(concepts), int(concepts.encoded.isna().sum())
+    if unknown == n:
+        which = "the concept" if n == 1 else f"any of the {n:,} concepts"
+        return f"These data cannot tell whether the model holds {which}."
+    if n == 1:
+        stands_out = f", and {'stands' if found else 'does not stand'} out without its labels"
+        return f"The concept {'can' if encoded else 'cannot'} be read from the model" + (
+            f"{stands_out}." if encoded else "."
+        )
+    parts = [
+        f"Of {n:,} concepts, {f'{encoded:,}' if encoded else 'none'} can be read from the model"
+    ]
+    if encoded:
+        stand = "stand" if found > 1 else "stands"
+        parts.append(
+            f", and {found or 'none'} of those also {stand} out without the help of labels"
+        )
+    if unknown:
+        parts.append(f"; for {unknown:,} more, the data cannot tell")
+    return "".join(parts) + "."
+
+# %% ../../nbs/7_auditing/704_findings.ipynb #139ee174
 _Spaces = Mapping[str, SpaceAudit]
 _Finding = tuple[str, str]
 
@@ -34,77 +66,71 @@ def _each(spaces: _Spaces, say: Callable[[SpaceAudit], str]) -> str:
     return listed([f"{say(space)} on {name}" for name, space in spaces.items()])
 
 
-def _against_nulls(spaces: _Spaces, metric: str) -> tuple[str, str]:
-    lines = {name: space.calibration.loc[metric] for name, space in spaces.items()}
-    figures = "{observed:z.2f} on {0} (isotropic {isotropic:z.2f}, covariance {covariance:z.2f})"
-    return (
-        together({name: line.verdict for name, line in lines.items()}),
-        listed([figures.format(name, **line) for name, line in lines.items()]),
-    )
+def _counts(spaces: _Spaces) -> str:
+    encoded = _each(spaces, lambda space: f"{space.concepts.encoded.sum():,}")
+    found = _each(spaces, lambda space: f"{space.concepts.found.sum():,}")
+    return f"Encoded: {encoded}. Found: {found}."
 
 
-def _headline(spaces: _Spaces) -> _Finding:
-    verdict, figures = _against_nulls(spaces, "r2_held_out")
-    n = len(next(iter(spaces.values())).concepts)
-    held = _each(spaces, lambda s: f"{(s.concepts.verdict == 'beats both nulls').sum():,} of {n:,}")
-    return (
-        f"At predicting the concepts, the SAE {verdict}.",
-        f"Held-out R² is {figures}. Concept by concept, it beats both for {held}.",
-    )
+def _shortfall(spaces: _Spaces) -> list[_Finding]:
+    def worse(space: SpaceAudit) -> int:
+        return int(space.concepts.verdict.str.contains("worse than").sum())
 
-
-def _directions(spaces: _Spaces) -> _Finding:
-    verdict, figures = _against_nulls(spaces, "coverage_at_5_patterns")
-    paper = _each(
-        spaces, lambda s: f"{s.trained['coverage']:.2f} (untrained {s.untrained['coverage']:.2f})"
-    )
-    return (
-        f"At building a concept's direction from five atoms, it {verdict}.",
-        f"Their coverage of a concept's pattern is {figures}. The cones paper's coverage, of the "
-        f"weights and from any number of atoms, is {paper}.",
-    )
+    if not any(map(worse, spaces.values())):
+        return []
+    counts = _each(spaces, lambda s: f"{worse(s):,} of {s.concepts.encoded.sum():,}")
+    claim = "For some concepts, the atoms do worse than atoms that were never trained."
+    return [(claim, f"Of the encoded concepts, that is so for {counts}.")]
 
 
 def _comparison(spaces: _Spaces) -> list[_Finding]:
     if not {"activations", "centroids"} <= spaces.keys():
         return []
-    ours, theirs = (spaces[name].trained["r2_labels"] for name in ("centroids", "activations"))
-    verdict = by_gap(gap := ours - theirs, "better than", "about as well as", "less well than")
-    r2 = _each(spaces, lambda space: f"{space.trained['r2_labels']:z.2f}")
-    best = _each(spaces, lambda space: f"{space.trained['best_atom_correlation']:z.2f}")
-    finding = (
-        f"Centroid atoms predict the concept labels {verdict} activation atoms."
-        if max(ours, theirs) > MARGIN
-        else "Neither space's atoms predict the concept labels.",
-        f"Held-out R² against the labels is {r2}, from one seed. A concept's best single atom "
-        f"correlates with it at {best}, on average.",
-    )
-    return [] if math.isnan(gap) else [finding]
+    tables = [spaces[name].concepts for name in ("centroids", "activations")]
+    both = (tables[0].encoded & tables[1].encoded).fillna(False)
+    if not both.any():
+        return []
+    ours, theirs = (table.observed[both].mean() for table in tables)
+    verdict = by_gap(ours - theirs, "better than", "about as well as", "less well than")
+    return [
+        (
+            f"The centroids' atoms follow the concepts {verdict} the activations' atoms.",
+            f"Of the concepts, {both.sum():,} are encoded in both. A few atoms correlate with each "
+            f"at {ours:z.2f} against {theirs:z.2f} on average, from one training run.",
+        )
+    ]
 
-
-def _accuracies(spaces: _Spaces, n_held_out: int) -> _Finding:
-    accuracy = min(space.scores["cbm_accuracy"] for space in spaces.values())
-    smoothed = (accuracy * n_held_out + 2) / (n_held_out + 4)  # Agresti and Coull's interval
+# %% ../../nbs/7_auditing/704_findings.ipynb #1d94fdd2
+def _accuracies(spaces: _Spaces, n_held_out: int) -> list[_Finding]:
+    first = next(iter(spaces.values())).scores
+    if not first:
+        return []
+    smoothed = (first["cbm_accuracy"] * n_held_out + 2) / (n_held_out + 4)  # Agresti and Coull
     noise = 196 * math.sqrt(smoothed * (1 - smoothed) / (n_held_out + 4))
-    cbm = _each(spaces, lambda space: f"{space.scores['cbm_accuracy']:.1%}")
-    probe = _each(spaces, lambda space: f"{space.trained['probe_accuracy']:.1%}")
-    return (
-        f"From the concepts alone, the bottleneck's accuracy is {cbm}.",
-        f"A probe on the SAE's codes reaches {probe}. With {n_held_out:,} held-out images, "
-        f"accuracies are uncertain by about {noise:.1f} points.",
-    )
+    concepts = _each(spaces, lambda space: f"{space.scores['cbm_accuracy']:.1%}")
+    features = _each(spaces, lambda space: f"{space.scores['feature_probe_accuracy']:.1%}")
+    return [
+        (
+            f"From the concepts alone, the class is guessed right {concepts}.",
+            f"Always guessing the commonest class gives {first['majority_accuracy']:.1%}, and all "
+            f"the features give {features}. Each figure is uncertain by about {noise:.1f} points.",
+        )
+    ]
 
-# %% ../../nbs/7_auditing/704_findings.ipynb #079cb84c
+# %% ../../nbs/7_auditing/704_findings.ipynb #f739aa37
 @dataclass(frozen=True, repr=False)
 class Audit(Result):
-    """The result of `audit`. `result["centroids"]` is one space's part of it."""
+    """The result of `audit`. `result["centroids"]` is one space's part of it.
+
+    `extraction` holds the model and the data, and `targets` each sample's labels, for the page.
+    """
 
     spaces: dict[str, SpaceAudit]
     features: Features
     setting: dict[str, Any]
     notes: list[str]
-    _job: Extraction
-    _targets: Targets
+    extraction: Extraction
+    targets: Targets
 
     def __getitem__(self, space: str) -> SpaceAudit:
         check_choice("space", space, self.spaces)
@@ -112,9 +138,9 @@ class Audit(Result):
 
     def summary(self) -> list[tuple[str, str]]:
         """The findings, each as a sentence and the figures behind it."""
+        headline = answer(next(iter(self.spaces.values())).concepts), _counts(self.spaces)
         accuracies = _accuracies(self.spaces, self.setting["held_out_images"])
-        leading = [_headline(self.spaces), _directions(self.spaces)]
-        return [*leading, *_comparison(self.spaces), accuracies]
+        return [headline, *_shortfall(self.spaces), *_comparison(self.spaces), *accuracies]
 
     def to_dict(self) -> dict[str, Any]:
         spaces = {name: space.to_dict() for name, space in self.spaces.items()}
@@ -122,26 +148,51 @@ class Audit(Result):
 
     def to_frame(self) -> pd.DataFrame:
         """Every score, for each space's trained and untrained autoencoder."""
-        import pandas as pd
+        return _scores(self.spaces)
 
-        columns = {}
-        for name, space in self.spaces.items():
-            columns[name, "trained"] = space.scores | space.trained
-            columns[name, "untrained"] = space.untrained
-        return pd.DataFrame(columns).rename_axis(index="metric", columns=["space", "SAE"])
+    def save(self, folder: PathLike, *, page: bool = True, overwrite: bool = False) -> Path:
+        """Write the page, `audit.html`, and each space's tables and models into `folder`.
 
-    def save(self, folder: PathLike) -> Path:
-        """Save `SPACE-sae`, `SPACE-cbm` and `SPACE-concepts.csv` for each space."""
-        path = make_folder(folder)
-        for name, space in self.spaces.items():
-            space.sae.save(path / f"{name}-sae")
-            space.cbm.save(path / f"{name}-cbm")
-            write_table(path / f"{name}-concepts.csv", space.concepts.reset_index())
-        return path
+        Those are `SPACE-concepts.csv`, `SPACE-atoms.csv`, `SPACE-sae` and `SPACE-cbm`. `page=False`
+        leaves the page out. Files of these names are replaced only with `overwrite`.
+        """
+        return _save(self, folder, page, overwrite)
 
-    def _headlines(self, table: pd.DataFrame) -> list[str]:
-        return [*map(" ".join, self.summary()), *self.notes]
+    def _repr_html_(self) -> str:
+        from centroid_affinity.auditing.audit_page import audit_summary
+
+        return audit_summary(self)._repr_html_()
 
     def __repr__(self) -> str:
         title = f"Audit of {self.setting['model']} on {self.setting['data']}"
         return "\n- ".join([title, *map(" ".join, self.summary()), *self.notes])
+
+# %% ../../nbs/7_auditing/704_findings.ipynb #7aa5743a
+def _scores(spaces: _Spaces) -> pd.DataFrame:
+    import pandas as pd
+
+    columns = {}
+    for name, space in spaces.items():
+        columns[name, "trained"] = space.scores | space.trained
+        columns[name, "untrained"] = space.untrained
+    return pd.DataFrame(columns).rename_axis(index="metric", columns=["space", "SAE"])
+
+
+def _save(result: Audit, folder: PathLike, page: bool, overwrite: bool) -> Path:
+    from centroid_affinity.auditing.audit_page import audit_page
+
+    models, tables = dict[str, Any](), dict[str, Any]()
+    for name, space in result.spaces.items():
+        models |= {f"{name}-sae": space.sae} | ({f"{name}-cbm": space.cbm} if space.cbm else {})
+        tables |= {f"{name}-concepts.csv": space.concepts, f"{name}-atoms.csv": space.atoms}
+    names = [*models, *tables, *["audit.html"] * page]
+    check_overwrite([Path(folder, name) for name in names], overwrite)
+    markup = page_html(audit_page(result).markup) if page else None
+    path = make_folder(folder)
+    for name, model in models.items():
+        model.save(path / name)
+    for name, table in tables.items():
+        write_table(path / name, table.reset_index())
+    if markup:
+        write_atomically(path / "audit.html", markup.encode())
+    return path

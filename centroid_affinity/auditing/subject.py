@@ -16,6 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .sizes import atom_count
+from ..cones.encoded import Labelled
+from ..cones.found import ConceptTests
 from ..core.devices import check_memory, generator
 from centroid_affinity.core.errors import (
     CentroidAffinityWarning,
@@ -26,11 +29,10 @@ from centroid_affinity.core.errors import (
     warn,
 )
 from ..core.files import PathLike
-from ..core.rows import Rows, Samples
+from ..core.rows import Rows, Samples, samples_of
 from ..data.concept_tables import read_concepts
 from ..data.cub import cub_concepts
 from ..data.joining import Targets, join_samples
-from ..dictionaries.families import sae_size
 from ..features.extraction import Extraction
 from ..features.words import score_words
 
@@ -50,17 +52,31 @@ def noting(notes: list[str]) -> Iterator[None]:
             if warning.category is CentroidAffinityWarning:
                 notes.append(str(warning.message))
 
-# %% ../../nbs/7_auditing/702_subject.ipynb #0e18897b
-def _labelled(samples: Samples) -> tuple[Tensor, Tensor]:
-    """Masks of the labelled training images and of the labelled held-out ones."""
+# %% ../../nbs/7_auditing/702_subject.ipynb #62740f78
+def has_classes(samples: Samples) -> bool:
+    """Whether the training images are of two classes or more."""
+    labels = torch.tensor(samples.labels)[~samples.in_split("held_out")]
+    return len(labels[labels >= 0].unique()) > 1
+
+
+def _usable(samples: Samples, needs_classes: bool) -> tuple[Tensor, Tensor]:
+    """Masks of the training images and the held-out ones that a study can use."""
     labels, held_out = torch.tensor(samples.labels), samples.in_split("held_out")
-    train, test = (labels >= 0) & ~held_out, (labels >= 0) & held_out
-    if len(labels[train].unique()) < 2 or test.sum() < 2:
+    if needs_classes and not has_classes(samples):
         raise InputError(
-            f"This needs training images of two classes or more, and two held-out images. There "
-            f"are {len(labels[train].unique())} classes and {int(test.sum())} held-out images. "
-            "Put the images in one folder per class, or give a Dataset of (image, label) pairs."
+            "This needs training images of two classes or more. Put the images in one folder per "
+            "class, or give a Dataset of (image, label) pairs. Without classes, audit and sweep "
+            "need concepts."
         )
+    kept = (labels >= 0) | (not has_classes(samples))
+    train, test = kept & ~held_out, kept & held_out
+    if min(train.sum(), test.sum()) < 2:
+        raise InputError(
+            f"This needs two training images and two held-out images at least. There are "
+            f"{int(train.sum())} and {int(test.sum())}. Add images."
+        )
+    if not has_classes(samples):
+        return train, test
     if bare := [path for path, label in zip(samples.paths, labels, strict=True) if label < 0]:
         warn(f"Images that have no class are left out: {some(bare, 3)}.")
     if unseen := sorted(set(labels[test].tolist()) - set(labels[train].tolist())):
@@ -68,7 +84,7 @@ def _labelled(samples: Samples) -> tuple[Tensor, Tensor]:
         warn(f"The classes {names} have no training images, so they always count as mistakes.")
     return train, test
 
-
+# %% ../../nbs/7_auditing/702_subject.ipynb #0e18897b
 def _in_words(classes: list[str]) -> list[str]:
     """The classes' names. ImageNet's folders, such as n03000684, get their meaning too."""
     if not any(name[:1] == "n" and name[1:].isdigit() for name in classes):
@@ -104,7 +120,7 @@ def _learnable(targets: Targets, train: Tensor) -> Targets:
     names = [name for name in targets.names if name not in flat]
     return Targets(names, targets.table[:, varies], targets.index)
 
-
+# %% ../../nbs/7_auditing/702_subject.ipynb #9a7f0760
 def _are_words(concepts: Any) -> bool:
     if isinstance(concepts, str | os.PathLike):
         return Path(concepts).suffix.lower() == ".txt"
@@ -112,11 +128,16 @@ def _are_words(concepts: Any) -> bool:
 
 
 def concepts_for(
-    job: Extraction, concepts: Any, word_model: PathLike, cache: PathLike | None
+    job: Extraction,
+    concepts: Any,
+    word_model: PathLike,
+    cache: PathLike | None,
+    *,
+    needs_classes: bool = True,
 ) -> tuple[Targets, dict[str, Any]]:
     """Each sample's values for the concepts that can be learned, and the facts of the study."""
     samples = job.data.samples
-    train, test = _labelled(samples)
+    train, test = _usable(samples, needs_classes or concepts is None)
     if _are_words(concepts):
         shared: dict[str, Any] = {
             "precision": job.precision,
@@ -130,7 +151,7 @@ def concepts_for(
     return targets, {
         "model": job.backbone.name,
         "data": job.data.name,
-        "classes": len(samples.classes),
+        "classes": len(samples.classes) if has_classes(samples) else 0,
         "training_images": int(train.sum()),
         "held_out_images": int(test.sum()),
         "concepts": len(targets.names),
@@ -151,10 +172,11 @@ def check_room(n_images: int, n_atoms: int, width: int) -> None:
     check_memory(8 * n_images * (n_atoms + width), torch.device("cpu"), work, remedy)
 
 
-def check_sizes(job: Extraction, expansion: float, k: int | None, steps: int | None) -> None:
+def check_sizes(job: Extraction, expansion: float | None, k: int | None, steps: int | None) -> None:
     """Refuse now an autoencoder that could not be trained on the job's rows."""
-    if steps is not None:
-        check_count("steps", steps)
+    for name, count in (("steps", steps), ("k", k)):
+        if count is not None:
+            check_count(name, count)
     if len(job.reader.sites) > 1:
         raise InputTypeError("component must be one name or span. For several, use sweep.")
     for (_, space), block in zip(job.reader.tables, job.pilot, strict=True):
@@ -163,7 +185,8 @@ def check_sizes(job: Extraction, expansion: float, k: int | None, steps: int | N
                 f"Rows of the {space} have width {width:,}, and the limit is "
                 f"{_WIDEST:,}. Choose a later component, or tokens='mean'."
             )
-        sae_size(width, expansion, None, k)
+        n_rows = len(job.data.samples) * len(block.values) // len(block.sample.unique())
+        check_room(len(job.data.samples), atom_count(n_rows, width, expansion, k), width)
 
 # %% ../../nbs/7_auditing/702_subject.ipynb #af34794f
 MEASURED_ROWS = 20_000
@@ -171,17 +194,21 @@ MEASURED_ROWS = 20_000
 
 @dataclass(frozen=True)
 class Split:
-    """The rows of a split's labelled images, and each image's class and concepts."""
+    """The rows of a split's usable images, and each image's class and concepts."""
 
     rows: Rows
     samples: Tensor
     labels: Tensor
     targets: Targets
+    has_classes: bool
 
     @classmethod
     def of(cls, rows: Rows, name: str, targets: Targets) -> Split:
-        rows = rows[rows.labels >= 0].split(name)
-        return cls(rows, rows.sample.unique(), rows.pool(rows.labels, "max").long(), targets)
+        samples = samples_of(rows)
+        by_class = samples is not None and has_classes(samples)
+        rows = (rows[rows.labels >= 0] if by_class else rows).split(name)
+        labels = rows.pool(rows.labels, "max").long() * by_class
+        return cls(rows, rows.sample.unique(), labels, targets, by_class)
 
     @property
     def concepts(self) -> Tensor:
@@ -196,10 +223,8 @@ class Split:
         rows: Rows = self.rows[order[:MEASURED_ROWS].sort().values]
         return rows
 
-    def features(self) -> Tensor:
-        """Each image's mean row."""
-        _, image, counts = self.rows.sample.unique(return_inverse=True, return_counts=True)
-        total = torch.zeros(len(counts), self.rows.width)
-        for batch, images in zip(self.rows.batches(4096), image.split(4096), strict=True):
-            total.index_add_(0, images, batch)
-        return total.div_(counts[:, None])
+
+def concept_tests(train: Split, test: Split, device: torch.device, seed: int) -> ConceptTests:
+    """The tests of "encoded" and "found" on two splits."""
+    seen, new = (Labelled(s.rows, s.concepts.numpy(), s.labels.numpy()) for s in (train, test))
+    return ConceptTests(seen, new, train.targets.names, device, seed)

@@ -23,8 +23,6 @@ from centroid_affinity.core.dictionary import (
 )
 from centroid_affinity.core.errors import (
     InputError,
-    InputTypeError,
-    as_tensor,
     check_choice,
     check_count,
     check_number,
@@ -74,7 +72,7 @@ class Alignment(Result):
 
         return pd.Series(self.to_dict()).rename_axis("metric").to_frame(self.basis)
 
-# %% ../../nbs/5_cones/503_alignment.ipynb #858b41ce
+# %% ../../nbs/5_cones/503_alignment.ipynb #f0657383
 def patterns(weights: Tensor, rows: Rows) -> Tensor:
     """`Σw` for each row `w` of `weights`, without forming Σ."""
     w, mean = weights.double(), moments(rows)[0].to(weights.device)
@@ -106,35 +104,28 @@ def concept_directions(reference: Dictionary, basis: str, rows: Rows) -> Tensor:
     return reference.atoms if basis == "weights" else patterns(reference.atoms, rows)
 
 
-def _as_labels(reference: Any, rows: Rows) -> Tensor:
-    if hasattr(reference, "columns"):
-        raise InputTypeError("reference is a table. Give an array with one row for each row of x.")
-    labels = as_tensor("reference", reference).float()
-    if labels.ndim != 2 or len(labels) != len(rows) or ((labels < 0) | (labels > 1)).any():
-        raise InputError(
-            f"Labels as a reference must have shape [{len(rows)}, concepts] and lie between 0 and "
-            f"1. These have shape {[*labels.shape]}."
-        )
-    return labels.where(~labels.isnan(), labels.nanmean(0).nan_to_num())
+def concept_names(reference: object) -> list[str] | None:
+    """The names of a bottleneck's concepts. Other dictionaries, and plain arrays, have none."""
+    return getattr(reference, "names", None) if isinstance(reference, Dictionary) else None
 
-
+# %% ../../nbs/5_cones/503_alignment.ipynb #e6e78d00
 class Reference:
-    """A reference, or concept labels, on some rows. With no `bases`, only codes are compared."""
+    """A dictionary, or labels, on some rows. With no `bases`, only codes are compared."""
 
     def __init__(
         self, reference: Any, x: Matrix, bases: Sequence[str], l1: float, device: Device, seed: int
     ) -> None:
         self.rows, self.device = as_rows(x, at_least=2), pick_device(device)
         self.l1, self.seed = check_number("l1", l1, zero=True), check_count("seed", seed, 0)
-        if bases or isinstance(reference, Dictionary):
+        if bases or not isinstance(reference, Tensor):
             (check_directions if bases else _check)("reference", reference, self.rows)
-        else:
-            reference = _as_labels(reference, self.rows)
         with own_modes(grad=False):
             self.directions = {b: concept_directions(reference, b, self.rows) for b in bases}
             self.codes = Codes("reference", reference, self.rows, self.device)
         numbered = [f"concept {index}" for index in range(self.codes.width)]
-        self.names: list[str] = getattr(reference, "names", numbered)
+        self.names = concept_names(reference) or numbered
+        noun = "reference" if concept_names(reference) is None else "bottleneck"
+        self.noun = None if isinstance(reference, Tensor) else noun
 
     def compare_codes(self, dictionary: Dictionary, *tops: int | None) -> tuple[CodeMetrics, int]:
         """The metrics on codes, and how many atoms are active in an average row."""
@@ -159,7 +150,7 @@ class Reference:
             **found.scores,
         )
 
-
+# %% ../../nbs/5_cones/503_alignment.ipynb #a8c2d3ef
 def is_saturated(n_atoms: int, dead_share: float, n_rows: int) -> bool:
     """Whether Eq. 10 has as many live atoms to fit with as rows to fit."""
     return round(n_atoms * (1 - dead_share)) + 1 >= n_rows
@@ -190,11 +181,12 @@ def align(
 
     `basis` is "weights" or "patterns". Eq. 12 compares a row's `top_atoms`, by default all that are
     active, with its `top_concepts`, by default as many as are on in an average row.
+    `l1` is the penalty of `cone_fit`. `seed` draws the folds, and the work is done on `device`.
     """
     for name, top in (("top_atoms", top_atoms), ("top_concepts", top_concepts)):
         if top is not None:
             check_count(name, top)
-    yardstick = Reference(reference, x, [basis], l1, device, seed)
-    found, _ = yardstick.compare_codes(dictionary, top_atoms, top_concepts)
-    warn_if_saturated(dictionary, found.scores["dead_share"], len(yardstick.rows))
-    return yardstick.alignment(dictionary, basis, found)
+    prepared = Reference(reference, x, [basis], l1, device, seed)
+    found, _ = prepared.compare_codes(dictionary, top_atoms, top_concepts)
+    warn_if_saturated(dictionary, found.scores["dead_share"], len(prepared.rows))
+    return prepared.alignment(dictionary, basis, found)

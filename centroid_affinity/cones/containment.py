@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from .alignment import check_directions, concept_directions
+from .alignment import check_directions, concept_directions, concept_names
 from .problem import cone_fit, directions_of, unit_pair, unit_rows
 from ..core.devices import Device, own_modes
 from ..core.dictionary import Dictionary
@@ -26,7 +26,7 @@ __all__ = ['cone_project', 'containment', 'budget_coverage']
 
 # %% ../../nbs/5_cones/504_containment.ipynb #30889d89
 def cone_project(atoms: Dictionary | Matrix, targets: Matrix, *, device: Device = None) -> Tensor:
-    """The nearest point of the atoms' cone to each row of `targets`, in their own units."""
+    """The nearest point of the cone of `atoms` to each row of `targets`, found on `device`."""
     d, v = directions_of("atoms", atoms), directions_of("targets", targets)
     nearest, some = torch.zeros_like(v), v.any(1)
     if some.any():
@@ -46,7 +46,11 @@ def containment(
     l1: float = 0.01,
     device: Device = None,
 ) -> pd.DataFrame:
-    """Coverage, residual and support of each cone in the other. Patterns need the rows `x`."""
+    """Coverage, residual and support of `reference` in the cone of `dictionary`, and the reverse.
+
+    `basis` is "weights", or "patterns", which needs the rows `x`. `l1` and `device` go to
+    `cone_fit`.
+    """
     import pandas as pd
 
     check_choice("basis", basis, ["weights", "patterns"])
@@ -95,7 +99,10 @@ def budget_coverage(
     *,
     device: Device = None,
 ) -> pd.DataFrame:
-    """The share of each target that a few atoms can rebuild, with a column for each budget."""
+    """The share of each of the `targets` that a few of the `atoms` can rebuild.
+
+    There is a column for each number of atoms in `budgets`. The search runs on `device`.
+    """
     import pandas as pd
 
     given = budgets if isinstance(budgets, Iterable) else [budgets]
@@ -105,5 +112,6 @@ def budget_coverage(
     with own_modes(grad=False):
         coverage = compose(*unit_pair(atoms, targets, device), max(budgets))[2].numpy()
     columns = {budget: coverage[:, min(budget, coverage.shape[1]) - 1] for budget in budgets}
-    names = getattr(targets, "names", None)
-    return pd.DataFrame(columns, index=names).rename_axis(index="target", columns="budget")
+    return pd.DataFrame(columns, concept_names(targets)).rename_axis(
+        index="target", columns="budget"
+    )

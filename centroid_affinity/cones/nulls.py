@@ -5,8 +5,11 @@
 # %% ../../nbs/5_cones/505_nulls.ipynb #db3e3ef1
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,17 +18,20 @@ from ..core.devices import Device, generator, own_modes, pick_device
 from ..core.dictionary import Dictionary
 from ..core.errors import InputError, check_choice, check_count
 from ..core.kernels import affine
+from ..core.results import listed
 from ..core.rows import Matrix, Rows, as_rows, moments
 from ..dictionaries.sparse_step import largest
 
 # %% auto #0
 __all__ = ['null_dictionary']
 
-# %% ../../nbs/5_cones/505_nulls.ipynb #d931f51a
-NULLS = ("isotropic", "covariance")
+# %% ../../nbs/5_cones/505_nulls.ipynb #9f6b8bfe
+NULLS = ("isotropic", "covariance", "rows")
 
 
-class _Null(Dictionary):
+class Null(Dictionary):
+    """Fixed atoms, of which the `k` that best match a centred row encode it."""
+
     kind = "null"
     format_name = "null"
     _atoms: Tensor
@@ -36,6 +42,11 @@ class _Null(Dictionary):
         self.k = k
         self.register_buffer("_atoms", torch.zeros(n_atoms, width))
         self.register_buffer("_mean", torch.zeros(width))
+
+    def place(self, atoms: Tensor, mean: Tensor) -> Null:
+        self._atoms.copy_(unit_rows(atoms))
+        self._mean.copy_(mean)
+        return self
 
     @property
     def atoms(self) -> Tensor:
@@ -49,7 +60,7 @@ class _Null(Dictionary):
     def decode_batch(self, codes: Tensor) -> Tensor:
         return codes @ self._atoms + self._mean
 
-
+# %% ../../nbs/5_cones/505_nulls.ipynb #70008602
 class Nulls:
     """Draws null dictionaries for some rows, which it reads only once."""
 
@@ -71,13 +82,24 @@ class Nulls:
         root: Tensor = (vectors * (values / values[-1]).clamp(min=0).sqrt()) @ vectors.T
         return root.float()
 
+    def _directions(self, kind: str, n_atoms: int, draws: torch.Generator) -> Tensor:
+        if kind == "rows":
+            order = torch.randperm(len(self.rows), generator=draws)
+            chosen = self.rows[order[torch.arange(n_atoms) % len(order)]].tensor()
+            centred: Tensor = (chosen - self.mean).float().to(self.device)
+            return centred
+        atoms = torch.randn(n_atoms, self.rows.width, generator=draws).to(self.device)
+        return atoms @ self._root if kind == "covariance" else atoms
+
     def draw(self, kind: str, n_atoms: int, k: int, draws: torch.Generator) -> Dictionary:
         with own_modes(grad=False):
-            atoms = torch.randn(n_atoms, self.rows.width, generator=draws).to(self.device)
-            null = _Null(self.rows.width, n_atoms, k).to(self.device)
-            null._atoms.copy_(unit_rows(atoms @ self._root if kind == "covariance" else atoms))
-            null._mean.copy_(self.mean)
-        return null
+            null = Null(self.rows.width, n_atoms, k).to(self.device)
+            return null.place(self._directions(kind, n_atoms, draws), self.mean)
+
+
+def null_generator(seed: int) -> torch.Generator:
+    """The source of a test's draws. The seed itself may have drawn the dictionary under test."""
+    return generator((seed + 0x9E3779B9) % 2**63)
 
 # %% ../../nbs/5_cones/505_nulls.ipynb #7b5d70e9
 def null_dictionary(
@@ -89,7 +111,11 @@ def null_dictionary(
     device: Device = None,
     seed: int = 0,
 ) -> Dictionary:
-    """Random atoms, "isotropic" or with the "covariance" of `x`, of which `k` encode each row."""
+    """A dictionary of `n_atoms` random atoms for the rows `x`, of which `k` encode each row.
+
+    `kind` is "isotropic", "covariance" for Gaussian atoms with the covariance of `x`, or "rows" for
+    centred rows of `x`. `seed` decides the draw, which is made on `device`.
+    """
     check_choice("kind", kind, NULLS)
     if check_count("k", k) > check_count("n_atoms", n_atoms):
         raise InputError(f"k is {k}, but there are only {n_atoms} atoms. Lower k or add atoms.")
@@ -97,3 +123,15 @@ def null_dictionary(
     null = Nulls(rows, pick_device(device)).draw(kind, int(n_atoms), int(k), generator(seed))
     null.source = dict(rows.source)
     return null.to(rows.device)
+
+# %% ../../nbs/5_cones/505_nulls.ipynb #6ca63b73
+def robust_deviation(draws: Any) -> Any:
+    """The spread of each column's draws."""
+    return 1.4826 * np.median(np.abs(draws - np.median(draws, axis=0)), axis=0)
+
+
+def named_nulls(kinds: Sequence[str]) -> str:
+    """Some of the nulls, as a verdict names them."""
+    if len(kinds) == len(NULLS):
+        return "all three nulls"
+    return f"the {listed(list(kinds))} null" + "s" * (len(kinds) > 1)

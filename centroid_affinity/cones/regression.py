@@ -165,7 +165,7 @@ def _solve(factor: Tensor, right: Tensor) -> Tensor:
     solved: Tensor = torch.linalg.solve_triangular(factor.T, _whiten(factor, right), upper=True)
     return solved
 
-# %% ../../nbs/5_cones/510_regression.ipynb #c95c9447
+# %% ../../nbs/5_cones/510_regression.ipynb #d7672f33
 def _best_penalty(
     totals: _Totals, cross: Tensor, yy: Tensor, scale: Tensor, work: Tensor
 ) -> Tensor:
@@ -184,7 +184,7 @@ def _best_penalty(
         freedoms.append(len(cross) - penalty * _whiten(factor, signs).square().sum(0).mean())
     return penalties[gcv(torch.stack(errors), torch.stack(freedoms), totals.n, total).argmin()]
 
-
+# %% ../../nbs/5_cones/510_regression.ipynb #c95c9447
 def regress_in_place(
     folds: Sequence[Fold], n_atoms: int, n_concepts: int, device: torch.device
 ) -> Regressions:

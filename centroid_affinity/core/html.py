@@ -6,10 +6,13 @@
 from __future__ import annotations
 
 import base64
+import html
 import io
 import math
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from importlib.resources import files
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
@@ -21,41 +24,13 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ['Html', 'heading', 'table', 'claims', 'figure']
 
-# %% ../../nbs/0_core/008_html.ipynb #e5c85528
-STYLE = """
-.ca { --line: #d9dde3; --soft: #5b6572; --tint: #f4f6f9; overflow-wrap: break-word;
-  font: 16px/1.55 system-ui, -apple-system, "Segoe UI", Roboto, sans-serif }
-.ca h1 { font-size: 1.9em; line-height: 1.2; margin: 0 0 .5em }
-.ca h2 { font-size: 1.3em; margin: 2.2em 0 .5em; padding-top: .8em;
-  border-top: 1px solid var(--line) }
-.ca code { font-size: .9em; background: #8882; padding: .1em .3em; border-radius: 3px }
-.ca small, .ca figcaption, .ca dt { color: var(--soft); font-size: .87em; font-weight: normal }
-.ca dl { display: grid; grid-template-columns: max-content minmax(0, 1fr); gap: .15em 1.2em;
-  align-items: baseline }
-.ca dd { margin: 0 }
-.ca .findings { background: var(--tint); color: #1c232b; border-radius: 8px; padding: .4em 1.3em;
-  margin: 1.4em 0 }
-.ca .findings b { display: block }
-.ca .note { border-left: 4px solid #d99a1c; padding: .1em .9em }
-.ca .scroll { overflow-x: auto }
-.ca table { border-collapse: collapse; margin: 1em 0; width: 100%; font-size: .94em }
-.ca th, .ca td { padding: .35em .7em; text-align: right; border-bottom: 1px solid var(--line);
-  font-variant-numeric: tabular-nums }
-.ca thead th { vertical-align: bottom }
-.ca th[colspan] { text-align: center }
-.ca th.text, .ca td.text { text-align: left }
-.ca td.soft { color: var(--soft); white-space: nowrap }
-.ca .dense th, .ca .dense td { padding: .3em .45em; font-size: .92em; vertical-align: top }
-.ca .dense thead th { vertical-align: bottom }
-.ca tbody th.group { font-weight: bold; background: #8881 }
-.ca b.yes { color: #1a7f4b }
-.ca b.no { color: #b3261e }
-.ca tbody th { font-weight: normal }
-.ca tbody small { display: block; line-height: 1.3 }
-.ca figure { margin: 1.4em 0; text-align: center }
-.ca figure img { max-width: 100%; height: auto }
-.ca figcaption { text-align: left }
-"""
+# %% ../../nbs/0_core/008_html.ipynb #d82b96f8
+def asset(name: str) -> str:
+    """The text of a file in `assets`."""
+    return (files("centroid_affinity") / "assets" / name).read_text("utf-8")
+
+
+STYLE = asset("page.css")
 
 
 def number(value: Any, style: str = "") -> str:
@@ -81,7 +56,7 @@ class Html:
     def __repr__(self) -> str:
         return f"Html({len(self.markup):,} characters)"
 
-# %% ../../nbs/0_core/008_html.ipynb #98709fe6
+# %% ../../nbs/0_core/008_html.ipynb #9fd12d9f
 def render(template: str, **values: Any) -> Html:
     """Fill a template, escaping every value."""
     import jinja2
@@ -93,6 +68,13 @@ def render(template: str, **values: Any) -> Html:
     return Html(environment.from_string(template).render(values))
 
 
+def page_html(body: str) -> str:
+    """Markup as one file that loads nothing from the network, titled by its first heading."""
+    first = re.search("<h1>(.*?)</h1>", body)
+    title = html.unescape(first[1]) if first else "Report"
+    return render(asset("page.html"), title=title, style=STYLE, body=body).markup
+
+# %% ../../nbs/0_core/008_html.ipynb #98709fe6
 _HEADING = """
 <h1>{{ title }}</h1>
 <dl>{% for name, value in facts.items() %}<dt>{{ name }}</dt><dd>{{ value }}</dd>{% endfor %}</dl>
@@ -131,25 +113,28 @@ def heading(
     findings: Iterable[tuple[str, str]] = (),
     notes: Iterable[str] = (),
 ) -> Html:
-    """The top of a page: what was studied, what was found, and what to beware of."""
+    """The top of a page: its `title`, the `facts` of the study, and `notes` to beware of.
+
+    Each of the `findings` is a sentence and the figures behind it.
+    """
     return render(_HEADING, title=title, facts=facts or {}, findings=list(findings), notes=notes)
 
 
 def table(frame: pd.DataFrame, formats: Mapping[str, str] | None = None) -> Html:
-    """A DataFrame, without its index. `formats` gives some columns a format, such as `.1%`."""
+    """A `frame` without its index. `formats` gives some columns a format, such as `.1%`."""
     columns = [(name, values.dtype.kind not in "iuf") for name, values in frame.items()]
     styles = [(formats or {}).get(name, "") for name in frame.columns]
     return render(_TABLE, columns=columns, styles=styles, rows=frame.itertuples(index=False))
 
 
 def claims(rows: Iterable[tuple[str, str, bool | None]]) -> Html:
-    """A paper's claims, each with what was measured and whether it held; `None` is unclear."""
+    """A paper's claims: `rows` of a claim, what was measured, and whether it held or `None`."""
     words = [(*row[:2], "unclear" if row[2] is None else "yes" if row[2] else "no") for row in rows]
     return render(_CLAIMS, rows=words)
 
 
 def figure(drawing: Figure | Axes, caption: str) -> Html:
-    """A matplotlib figure, embedded at twice the screen's resolution, and then closed."""
+    """A matplotlib `drawing` over its `caption`, at twice the screen's resolution. It is closed."""
     import matplotlib.pyplot as plt
 
     whole: Any = drawing.figure

@@ -5,7 +5,7 @@
 # %% ../../nbs/0_core/007_style.ipynb #4c7607d1
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -29,26 +29,6 @@ FAMILY_NAMES = {
     "mp": "Matching pursuit",
     "archetypal": "Archetypal",
 }
-METRIC_NAMES = {
-    "r2_held_out": "held-out R²",
-    "r2_labels": "held-out R² on labels",
-    "best_atom_correlation": "best atom",
-    "rho_geom": "ρ geom",
-    "rho_act": "ρ act",
-    "coverage": "coverage",
-    "r2": "R²",
-    "match_entropy": "entropy",
-    "precision": "precision",
-    "recall": "recall",
-    "f1": "F1",
-}
-SHORT_VERDICTS = {
-    "beats both nulls": "both",
-    "beats only the isotropic null": "isotropic",
-    "beats only the covariance null": "covariance",
-    "beats neither null": "neither",
-    "cannot be measured": "–",
-}
 
 
 def axes(ax: Axes | None, width: float = 5, height: float = 3.2) -> Axes:
@@ -65,3 +45,51 @@ def axes(ax: Axes | None, width: float = 5, height: float = 3.2) -> Axes:
 def literal(text: object) -> str:
     """Text that matplotlib draws as it is, and does not take for a formula."""
     return str(text).replace("$", r"\$")
+
+# %% ../../nbs/0_core/007_style.ipynb #2caba926
+class Metric(NamedTuple):
+    name: str
+    meaning: str = ""
+    style: str = ".3f"
+
+
+# fmt: off
+METRICS = {key: Metric(*parts) for key, parts in {
+    "encoded": ("Encoded", "concepts that can be read from the features", ".0f"),
+    "found": ("Found", "concepts that a few atoms follow better than chance", ".1f"),
+    "best_atom_correlation": ("Mean best atom", "its correlation with a concept's labels"),
+    "cone_correlation": ("Mean small cone", "the same, for up to five atoms"),
+    "r2_labels": ("R² on the labels", "the share of them that all the atoms together predict"),
+    "explained_variance": ("Explained variance", "of the features, by the atoms", ".1%"),
+    "active_atoms": ("Active atoms", "in an average row", ".1f"),
+    "dead_share": ("Silent atoms", "never active on the held-out images", ".1%"),
+    "probe_accuracy": ("Class from the codes", "accuracy of a linear classifier", ".1%"),
+    "feature_probe_accuracy": ("Class from the features", "the same, with no SAE", ".1%"),
+    "cbm_accuracy": ("Class from the concepts", "each read as a plain yes or no", ".1%"),
+    "r2_held_out": ("Held-out R²", "the codes predict the bottleneck's outputs"),
+    "coverage_at_1_patterns": ("Coverage from 1 atom", "of a concept's pattern"),
+    "coverage_at_5_patterns": ("Coverage from 5 atoms", "of a concept's pattern"),
+    "reverse_coverage_patterns": ("Reverse coverage", "of the atoms, by the patterns"),
+    "r2": ("R²", "Eq. 10: on the rows that it was fitted to"),
+    "rho_act": ("ρ act", "Eq. 9: an atom follows some output"),
+    "match_entropy": ("Match entropy", "Eq. 11: 1 if atoms spread evenly"),
+    "precision": ("Precision", "Eq. 12: atoms name an image's top outputs"),
+    "recall": ("Recall", "Eq. 12: its top outputs are named"),
+    "f1": ("F1", "Eq. 12: the harmonic mean of the two"),
+    "coverage": ("Coverage", "Eq. 7: the share of a weight inside the atoms' cone"),
+    "residual": ("Residual", "Eq. 6: its distance from it; lower is closer"),
+    "support": ("Support", "Eq. 6: atoms used; lower is simpler", ".1f"),
+    "rho_geom": ("ρ geom", "Eq. 8: an atom points along some weight"),
+}.items()}
+# fmt: on
+for _key in ("coverage", "residual", "support", "rho_geom"):
+    _name, _, _style = METRICS[_key]
+    METRICS[f"{_key}_patterns"] = Metric(f"{_name} of patterns", style=_style)
+
+
+def metric_of(column: str) -> Metric:
+    """A column's metric. A null's score, or a verdict, is named after the metric that it is for."""
+    key, _, end = column.rpartition("_")
+    if column in METRICS or key not in METRICS:
+        return METRICS.get(column, Metric(column))
+    return METRICS[key]._replace(name="Verdict" if end == "verdict" else f"{end.capitalize()} null")

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -14,19 +14,26 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..auditing.subject import Split, check_sizes, concepts_for, noting
+from centroid_affinity.auditing.subject import (
+    Split,
+    check_sizes,
+    concept_tests,
+    concepts_for,
+    noting,
+)
 from ..concepts.bottleneck import ConceptBottleneck
 from ..concepts.variants import fit_cbm
 from ..cones.alignment import concept_directions
 from ..cones.code_metrics import direction_correlations
 from ..core.devices import Device
 from ..core.dictionary import Dictionary, encoded_batches
-from ..core.errors import InputError, check_choice, warn
+from ..core.errors import InputError, check_choice, some, warn
 from ..core.files import PathLike
 from ..core.html import Html, figure, heading, render, table
-from ..core.results import Result, listed
+from ..core.results import Result
 from ..core.rows import Rows, gathered
 from ..core.style import axes, literal
+from ..data.joining import Targets
 from ..dictionaries.families import fit_sae
 from ..features.extraction import Extraction, Request
 from ..features.tokens import TokenChoice
@@ -46,7 +53,8 @@ class BiasResult(Result):
 
     `similarity` is `[atoms, concepts]`. `atoms` has each atom's concept and the share of rows where
     it is the strongest, with its UMAP place as `x` and `y` if one was made. `images` has each
-    image's share of rows for each concept, indexed by its class, split and path.
+    image's share of rows for each concept, indexed by its class, split and path, and `labels` its
+    values of the concepts. `concepts` says of each whether it is `encoded`.
     """
 
     sae: Dictionary
@@ -56,6 +64,8 @@ class BiasResult(Result):
     images: pd.DataFrame
     setting: dict[str, Any]
     notes: list[str]
+    labels: pd.DataFrame
+    concepts: pd.DataFrame
 
     def to_frame(self) -> pd.DataFrame:
         """The histograms: each class's mean share of rows for each concept."""
@@ -88,6 +98,34 @@ def _umap(atoms: Tensor, seed: int) -> dict[str, Any]:
     layout = UMAP(neighbours, metric="cosine", init="random", random_state=seed, n_jobs=1)
     return dict(zip("xy", layout.fit_transform(atoms.numpy()).T, strict=True))
 
+# %% ../../nbs/8_experiments/860_bias_experiment.ipynb #15328074
+def _named(
+    rows: Rows, targets: Targets, basis: str, options: dict[str, Any], job: Extraction
+) -> BiasResult:
+    import pandas as pd
+
+    train, test = (Split.of(rows, name, targets) for name in ("train", "held_out"))
+    rows, common = rows[rows.labels >= 0], dict[str, Any](device=job.device, seed=job.seed)
+    sae = fit_sae(train.rows, **options, precision=job.precision, **common)
+    cbm = fit_cbm(train.rows, train.rows.labels, train.row_targets(), **common)
+    similarity = direction_correlations(
+        sae.atoms, concept_directions(cbm, basis, train.rows)
+    ).float()
+    (strength, match), strongest = similarity.max(1), _strongest(sae, rows)
+    match = match.where(strength > 0, -1)
+    columns = {
+        "concept": [targets.names[index] if index >= 0 else None for index in match],
+        "correlation": strength.numpy(),
+        "share": ((strongest + 1).bincount(minlength=len(match) + 1)[1:] / len(rows)).numpy(),
+    }
+    names = match[strongest].where(strongest >= 0, -1)
+    images = _image_shares(names, rows, targets.names, job.data.samples.to_frame())
+    labels = pd.DataFrame(targets.of(rows.sample.unique()).numpy(), images.index, targets.names)
+    atoms, setting = pd.DataFrame(columns).rename_axis("atom"), {"basis": basis}
+    setting |= {key: rows.source[key] for key in ("component", "space", "tokens")}
+    concepts = concept_tests(train, test, **common).encoded
+    return BiasResult(sae, cbm, similarity, atoms, images, setting, [], labels, concepts)
+
 # %% ../../nbs/8_experiments/860_bias_experiment.ipynb #e5cbd53a
 def bias(
     model: nn.Module | PathLike,
@@ -112,11 +150,12 @@ def bias(
 ) -> BiasResult:
     """Which concepts each class's images are made of (the cones paper's Appendix E).
 
-    `concepts` is a list of words or a table, as in `audit`. The SAE and the CBM learn from the
-    training images, and the histograms count all images. `umap` needs the umap-learn package.
+    An SAE is trained on one `space`, and its atoms are named by the concepts' `basis`: "weights" or
+    "patterns". The histograms count all images. `umap` also maps the atoms, and needs umap-learn.
+    `model`, `data`, `concepts`, `component`, `tokens`, `tokens_per_sample`, `transform`,
+    `word_model`, `precision`, `device`, `seed` and `cache` are as in `audit`, and `expansion`, `k`
+    and `steps` as in `fit_sae`.
     """
-    import pandas as pd
-
     check_choice("basis", basis, ["weights", "patterns"])
     if concepts is None or not isinstance(space, str):
         raise InputError("bias needs one space, and concepts such as ['snow', 'grass', 'fur'].")
@@ -130,40 +169,26 @@ def bias(
         check_sizes(job, expansion, k, steps)
         targets, setting = concepts_for(job, concepts, word_model, cache)
     with noting(notes):
-        features = job.run(cache)
-        rows, train = (
-            features[space][features[space].labels >= 0],
-            Split.of(features[space], "train", targets),
-        )
-        common: dict[str, Any] = {"device": job.device, "seed": seed}
-        sae = fit_sae(
-            train.rows, expansion=expansion, k=k, steps=steps, precision=job.precision, **common
-        )
-        cbm = fit_cbm(train.rows, train.rows.labels, train.row_targets(), **common)
-    similarity = direction_correlations(
-        sae.atoms, concept_directions(cbm, basis, train.rows)
-    ).float()
-    (strength, match), strongest = similarity.max(1), _strongest(sae, rows)
-    match = match.where(strength > 0, -1)
-    columns = {
-        "concept": [targets.names[index] if index >= 0 else None for index in match],
-        "correlation": strength.numpy(),
-        "share": ((strongest + 1).bincount(minlength=len(match) + 1)[1:] / len(rows)).numpy(),
-    }
-    places = _umap(sae.atoms, seed) if umap and find_spec("umap") and len(match) > 3 else {}
-    names = match[strongest].where(strongest >= 0, -1)
-    images = _image_shares(names, rows, targets.names, features.samples)
-    setting |= {key: rows.source[key] for key in ("component", "space", "tokens")} | {
-        "basis": basis
-    }
-    atoms = pd.DataFrame(columns | places).rename_axis("atom")
-    return BiasResult(sae, cbm, similarity, atoms, images, setting, notes)
+        options = {"expansion": expansion, "k": k, "steps": steps}
+        result = _named(job.run(cache)[space], targets, basis, options, job)
+    has_map = umap and find_spec("umap") and len(result.atoms) > 3
+    atoms = result.atoms.assign(**(_umap(result.sae.atoms, seed) if has_map else {}))
+    return replace(result, atoms=atoms, setting=setting | result.setting, notes=notes)
+
+# %% ../../nbs/8_experiments/860_bias_experiment.ipynb #5927b7b3
+def _encoded(result: BiasResult) -> pd.Index:
+    return result.concepts.index[result.concepts.encoded.fillna(False)]
+
+
+def _caveat(result: BiasResult, concept: str) -> str:
+    return "" if concept in _encoded(result) else " (not shown to be encoded)"
 
 # %% ../../nbs/8_experiments/860_bias_experiment.ipynb #c288ab74
 def concept_histograms(result: BiasResult, *, ax: Axes | None = None) -> Axes:
-    """Each class's share of rows for its 20 commonest concepts, with standard errors over images.
+    """Each class's share of rows for the 20 commonest concepts in `result`.
 
-    Of many classes, it draws the eight that differ most from the average class.
+    Bars span a standard error over images. Of many classes, it draws the eight that differ most
+    from the average class.
     """
     groups = result.images.groupby(level="class")
     means, errors = groups.mean(), groups.sem().fillna(0)
@@ -180,7 +205,7 @@ def concept_histograms(result: BiasResult, *, ax: Axes | None = None) -> Axes:
         )
         for n, name in enumerate(classes)
     ]
-    ax.set_yticks(range(len(names)), [literal(name) for name in names])
+    ax.set_yticks(range(len(names)), [literal(name) + _caveat(result, name) for name in names])
     ax.set(xlabel="share of an image's rows", ylim=(len(names) - 0.5, -0.5), xlim=0)
     legend = ax.legend(bars, ["class"] * len(bars), frameon=False)
     for text, name in zip(legend.get_texts(), classes, strict=True):
@@ -189,7 +214,7 @@ def concept_histograms(result: BiasResult, *, ax: Axes | None = None) -> Axes:
 
 
 def atom_map(result: BiasResult, concept: str, *, ax: Axes | None = None) -> Axes:
-    """The atoms' UMAP, coloured by their correlation with one concept's direction."""
+    """The UMAP of the atoms in `result`, coloured by their correlation with one `concept`."""
     check_choice("concept", concept, result.cbm.names)
     if "x" not in result.atoms:
         raise InputError("This result has no map. Install umap-learn, and leave umap=True.")
@@ -200,28 +225,48 @@ def atom_map(result: BiasResult, concept: str, *, ax: Axes | None = None) -> Axe
     ax.set(title=literal(concept), xticks=[], yticks=[])
     return ax
 
-# %% ../../nbs/8_experiments/860_bias_experiment.ipynb #b489a508
-def _finding(images: pd.DataFrame, name: str) -> tuple[float, str, str]:
+# %% ../../nbs/8_experiments/860_bias_experiment.ipynb #37944798
+def _is_higher(values: pd.DataFrame, name: str) -> Any:
     from scipy.stats import ttest_ind_from_stats
 
-    is_own = images.index.get_level_values("class") == name
-    own, others = images[is_own], images[~is_own]
-    commonest = [f"{concept} ({share:.0%})" for concept, share in own.mean().nlargest(2).items()]
-    stats = [
-        value for part in (own, others) for value in (part.mean(), part.std() + 1e-9, len(part))
-    ]
+    classes = values.index.get_level_values("class")
+    parts = values[classes == name], values[classes != name]
+    stats = [value for part in parts for value in (part.mean(), part.std() + 1e-9, part.count())]
     p = ttest_ind_from_stats(*stats, equal_var=False, alternative="greater").pvalue
-    gaps = (own.mean() - others.mean())[p * images.shape[1] <= 0.05]
-    detail = f"Its commonest concepts are {listed(commonest)}."
+    return p * values.shape[1] * classes.nunique() <= 0.05
+
+
+def _finding(shares: pd.DataFrame, labels: pd.DataFrame, name: str) -> tuple[float, str, str]:
+    is_own = shares.index.get_level_values("class") == name
+    own, others = shares[is_own].mean(), shares[~is_own].mean()
+    gaps = (own - others)[_is_higher(shares, name) & _is_higher(labels, name)]
     if gaps.empty:
-        return 0, f"No concept clearly sets {name} apart.", detail
+        return 0, "", ""
     best = gaps.idxmax()
-    shares = f"{own[best].mean():.0%} of its rows, against {others[best].mean():.0%} elsewhere"
-    return gaps[best], f"What most sets {name} apart is {best}: {shares}.", detail
+    means = [labels[best][part].mean() for part in (is_own, ~is_own)]
+    return (
+        gaps[best],
+        f"What most sets {name} apart is {best}.",
+        f"It names {own[best]:.0%} of that class's rows, against {others[best]:.0%} elsewhere. "
+        f"Its mean label is {means[0]:.2f} against {means[1]:.2f}.",
+    )
+
+
+def _findings(result: BiasResult) -> list[tuple[str, str]]:
+    names, others = _encoded(result), result.concepts.index.difference(_encoded(result), sort=False)
+    counted = f"{len(names):,} of {len(result.concepts):,} concepts are shown to be encoded."
+    counted += f" These are not, and are left out: {some(others)}." if len(others) else ""
+    classes = result.to_frame().index if len(names) else []
+    found = sorted(_finding(result.images[names], result.labels[names], name) for name in classes)
+    apart = [(claim, figures) for gap, claim, figures in found[::-1] if gap][:8]
+    last = "No other class is" if apart else "No class is"
+    if len(apart) in (8, len(result.to_frame())):
+        return [*apart, ("", counted)]
+    return [*apart, (f"{last} clearly set apart by an encoded concept.", counted)]
 
 # %% ../../nbs/8_experiments/860_bias_experiment.ipynb #8d3ec52b
 def bias_summary(result: BiasResult) -> Html:
-    """What sets each class apart, for the eight classes where it matters most."""
+    """What sets each class of `result` apart, for the eight classes where it matters most."""
     setting = result.setting
     facts = {
         "Model": "{model}, {component}: {space} (rows: {tokens})".format(**setting),
@@ -229,18 +274,15 @@ def bias_summary(result: BiasResult) -> Html:
         "Concepts": "{concepts:,}, from {concepts_from}".format(**setting),
         "Atoms": f"{len(result.atoms):,}, named by the concepts' {setting['basis']}",
     }
-    found = sorted(
-        (_finding(result.images, name) for name in result.to_frame().index), reverse=True
-    )
-    findings = [finding[1:] for finding in found[:8]]
-    return heading(f"Concepts by class in {setting['data']}", facts, findings, result.notes)
+    title = f"Concepts by class in {setting['data']}"
+    return heading(title, facts, _findings(result), result.notes)
 
 
 def bias_atoms(result: BiasResult) -> Html:
-    """For each concept, how many atoms carry its name, and how well the best one matches."""
+    """How many atoms in `result` carry each concept's name, and how well the best one matches."""
     groups = result.atoms.groupby("concept")
     columns = {
-        "Atoms": groups.size(),
+        "Encoded": result.concepts.encoded.map({True: "yes", False: "no"}).fillna("cannot tell"),
         "Best atom": groups.correlation.idxmax().astype(int),
         "Its correlation": groups.correlation.max(),
         "Share of rows": groups.share.sum(),
@@ -251,7 +293,7 @@ def bias_atoms(result: BiasResult) -> Html:
 
 
 def bias_maps(result: BiasResult) -> Html:
-    """The atoms' UMAP for the six concepts whose shares differ most between classes."""
+    """The atoms' UMAP for the six concepts in `result` whose shares differ most between classes."""
     import matplotlib.pyplot as plt
 
     if "x" not in result.atoms:

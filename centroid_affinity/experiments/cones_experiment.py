@@ -14,11 +14,13 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from ..auditing.subject import concepts_for, noting
+from ..auditing.sweep_page import VERDICTS
 from ..auditing.sweeps import Cell, Conditions, Runner, cells_of
 from ..core.devices import Device
 from ..core.errors import InputError, check_choice, check_count, check_number
 from ..core.files import PathLike, fingerprint, make_folder
-from ..core.results import MARGIN, Result
+from ..core.results import Result
+from ..data.joining import Targets
 from ..features.anatomy import default_component
 from ..features.backbones import library_of, open_backbone
 from ..features.extraction import Extraction, Request
@@ -43,25 +45,21 @@ def spread_layers(model: nn.Module) -> list[str] | None:
     alike = [name for name in alike if all(end in names for end in name.split(":"))]
     return list(dict.fromkeys(alike[-(-len(alike) * quarter // 4) - 1] for quarter in (1, 2, 3, 4)))
 
-# %% ../../nbs/8_experiments/850_cones_experiment.ipynb #e9bd0402
+# %% ../../nbs/8_experiments/850_cones_experiment.ipynb #0771363d
 def recommend(table: pd.DataFrame) -> pd.Series | None:
-    """The recommended setting's means over seeds, with the `best` R² that it was held against."""
+    """The recommended setting's means over seeds, if any setting finds a concept."""
     tried = table[table.study.isin(["family", "sparsity", "expansion"])]
-    # A setting has not beaten the nulls with every seed if one of its seeds failed.
+    if "found" not in tried:  # every cell failed
+        return None
+    # A seed that failed has found nothing.
     setting = [tried[name] for name in ("kind", "expansion", "sparsity")]
-    tried = tried[tried.error.isna().groupby(setting).transform("all")]
+    tried = tried[(tried.found > 0).groupby(setting).transform("all")]
     if tried.empty:
         return None
-    tried = tried.assign(beats=tried.r2_held_out_verdict == "beats both nulls")
-    columns = ["r2_held_out", "r2_held_out_covariance", "expansion", "sparsity", "beats"]
-    means = (
-        tried.groupby(["k", "n_atoms", "kind"])[columns].mean().query("beats == 1").reset_index()
-    )
-    if means.empty:
-        return None
-    near = means[means.r2_held_out >= means.r2_held_out.max() - MARGIN]
-    order = near.sort_values(["k", "n_atoms", "r2_held_out"], ascending=[True, True, False])
-    return order.assign(best=means.r2_held_out.max()).iloc[0]
+    columns = [*VERDICTS, "concepts", "expansion", "sparsity"]
+    means = tried.groupby(["k", "n_atoms", "kind"])[columns].mean().reset_index()
+    order = ["found", "k", "n_atoms", "cone_correlation"]
+    return means.sort_values(order, ascending=[False, True, True, False]).iloc[0]
 
 # %% ../../nbs/8_experiments/850_cones_experiment.ipynb #fac38c9b
 @dataclass(frozen=True)
@@ -92,7 +90,7 @@ class Grids:
             "layer": (self.cells(site, component=layers, space=spaces), "none"),
         }
 
-
+# %% ../../nbs/8_experiments/850_cones_experiment.ipynb #ee3b990e
 def _sized_like_activations(cell: Cell, features: Features) -> Cell:
     if cell.space != "centroids":
         return cell
@@ -136,7 +134,7 @@ class ConesResult(Result):
         return list(self.table.model.unique())
 
     def of(self, study: str) -> pd.DataFrame:
-        """One study's finished cells."""
+        """The finished cells of one `study`."""
         check_choice("study", study, [*self.table.study.unique(), "recommended"])
         return self.table[(self.table.study == study) & self.table.error.isna()]
 
@@ -170,6 +168,28 @@ def _names(jobs: Sequence[Extraction]) -> list[str]:
     names = [job.backbone.name for job in jobs]
     return [f"{name} ({i})" if names.count(name) > 1 else name for i, name in enumerate(names, 1)]
 
+
+def _studied(
+    jobs: Sequence[Extraction],
+    targets: Targets,
+    grids: Grids,
+    l1: float,
+    cache: Any,
+    out: Path | None,
+) -> pd.DataFrame:
+    import pandas as pd
+
+    tables = []
+    for name, job in zip(_names(jobs), jobs, strict=True):
+        features = job.run(cache and Path(cache, fingerprint(name)[:12]))
+        runner = Runner(features, targets, Conditions(l1, job.precision, job.device, job.seed, out))
+        tables.append(study_backbone(runner, grids))
+        tables[-1].insert(0, "model", name)
+    table = pd.concat(tables, ignore_index=True)
+    if table.error.notna().all():
+        raise InputError(f"Every cell failed. The first said: {table.error[0]}")
+    return table
+
 # %% ../../nbs/8_experiments/850_cones_experiment.ipynb #cf33488a
 def cones(
     models: Any,
@@ -191,20 +211,18 @@ def cones(
     cache: PathLike | None = None,
     out: PathLike | None = None,
 ) -> ConesResult:
-    """Run the cones paper's studies on one model or a list of them, with `seeds` SAEs per setting.
+    """Run the cones paper's studies on `models`, one or a list, with `seeds` SAEs per setting.
 
-    `components` go from shallow to deep. `cache` keeps the features, and `out` the
-    finished cells, so that a stopped run goes on where it was.
+    The studies try `components`, from shallow to deep, the families in `kinds`, the shares of
+    active atoms in `sparsities`, and `expansions`. `out` keeps the finished cells, so that a
+    stopped run goes on where it was. `data`, `concepts`, `steps`, `transform`, `word_model`, `l1`,
+    `precision`, `device`, `seed` and `cache` are as in `audit`.
     """
-    import pandas as pd
-
     numbers = range(check_count("seed", seed, 0), seed + check_count("seeds", seeds))
-    grids, l1 = (
-        Grids(kinds, sparsities, expansions, steps, numbers),
-        check_number("l1", l1, zero=True),
-    )
+    grids = Grids(kinds, sparsities, expansions, steps, numbers)
     grids.studies((None, "embedding"), [None])  # refuses a bad value now
-    notes, tables = list[str](), []
+    l1 = check_number("l1", l1, zero=True)
+    notes = list[str]()
     with noting(notes):
         given = models if isinstance(models, list | tuple) else [models]
         jobs = [
@@ -214,16 +232,6 @@ def cones(
             raise InputError("models must hold one model or more.")
         targets, setting = concepts_for(jobs[0], concepts, word_model, cache)
         del setting["model"]
-    folder = None if out is None else make_folder(out)
-    for name, job in zip(_names(jobs), jobs, strict=True):
-        with noting(notes):
-            features = job.run(cache and Path(cache, fingerprint(name)[:12]))
-            runner = Runner(
-                features, targets, Conditions(l1, job.precision, job.device, seed, folder)
-            )
-            tables.append(study_backbone(runner, grids))
-            tables[-1].insert(0, "model", name)
-    table = pd.concat(tables, ignore_index=True)
-    if table.error.notna().all():
-        raise InputError(f"Every cell failed. The first said: {table.error[0]}")
+    with noting(notes):
+        table = _studied(jobs, targets, grids, l1, cache, None if out is None else make_folder(out))
     return ConesResult(table, setting | {"seeds": seeds, "l1": l1}, notes)

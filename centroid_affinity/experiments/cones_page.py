@@ -8,11 +8,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from ..auditing.sweep_page import CALIBRATED, means_table, radar, sweep
+from ..auditing.sweep_page import VERDICTS, means_table, radar, sweep
+from ..cones.nulls import NULLS
 from ..core.errors import check_choice
 from ..core.html import Html, claims, figure, heading
-from ..core.results import MARGIN, by_gap, listed, together
-from ..core.style import FAMILY_NAMES, METRIC_NAMES, literal
+from ..core.results import MARGIN, Claim, by_gap, judge, listed, together
+from ..core.style import FAMILY_NAMES, METRICS, literal
 from .cones_experiment import ConesResult, recommend
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ['cones_summary', 'cones_claims', 'cones_table', 'cones_nulls', 'cones_figures']
 
-# %% ../../nbs/8_experiments/851_cones_page.ipynb #e20f21fe
+# %% ../../nbs/8_experiments/851_cones_page.ipynb #8e7fef40
 _Pair: TypeAlias = "Callable[[pd.DataFrame], tuple[pd.DataFrame, pd.DataFrame]]"
 
 
@@ -47,8 +48,8 @@ def _families(cells: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
     ends = means.index[praised][:1], means.index[~praised][-1:]
     return cells[cells.kind.isin(ends[0])], cells[cells.kind.isin(ends[1])]
 
-
-def _judge(cells: pd.DataFrame, pair: _Pair, metrics: Sequence[str]) -> tuple[str, bool | None]:
+# %% ../../nbs/8_experiments/851_cones_page.ipynb #e20f21fe
+def _cases(claim: str, cells: pd.DataFrame, pair: _Pair, metrics: Sequence[str]) -> Claim:
     held, missed, saturated = 0, [], []
     for model, group in cells.groupby("model", sort=False):
         (high, low), name = pair(group), model.rpartition("/")[2]
@@ -60,16 +61,16 @@ def _judge(cells: pd.DataFrame, pair: _Pair, metrics: Sequence[str]) -> tuple[st
                 held += 1
             else:
                 figures = f"{a.mean():.3f} against {b.mean():.3f}"
-                missed.append(f"{METRIC_NAMES[metric]} on {name} ({figures})")
+                missed.append(f"{METRICS[metric].name} on {name} ({figures})")
     if not held + len(missed):
-        return "This run has too few settings to compare.", None
+        return Claim(claim, "This run has too few settings to compare.")
     text = f"So in {held} of {held + len(missed)} cases."
     text += f" Not for {listed(missed)}." if missed else ""
     text += f" R² is saturated, and left out, on {listed(saturated)}." if saturated else ""
-    return text, True if not missed else False if held < len(missed) else None
+    return judge(claim, text, holds=not missed, fails=held < len(missed))
 
 
-def cone_claims(study: ConesResult) -> list[tuple[str, str, bool | None]]:
+def cone_claims(study: ConesResult) -> list[Claim]:
     """Each claim, what was measured, and whether it held."""
     sanity = study.of("sanity").assign(trained=lambda cells: cells.steps != 0)
     layers = study.of("layer").query("space == 'activations'")
@@ -88,14 +89,14 @@ def cone_claims(study: ConesResult) -> list[tuple[str, str, bool | None]]:
         ("Deeper layers raise coverage, R² and F1", layers, _ends("depth"), gains),
     ]
     # fmt: on
-    return [(claim, *_judge(cells, pair, metrics)) for claim, cells, pair, metrics in tests]
+    return [_cases(*test) for test in tests]
 
 # %% ../../nbs/8_experiments/851_cones_page.ipynb #018cc244
 def space_finding(study: ConesResult) -> list[tuple[str, str]]:
-    """Which space's atoms predict the labels better, at each model's last layer and over all."""
+    """Which space's atoms follow the labels better, at each model's last layer and over all."""
     cells, layer = study.of("layer"), ["model", "component"]
     in_order = cells.set_index(layer).index.unique()  # two models may share their layers' names
-    means = cells.pivot_table("r2_labels", layer, "space").reindex(in_order).dropna()
+    means = cells.pivot_table("cone_correlation", layer, "space").reindex(in_order).dropna()
     if means.shape[1] < 2 or means.empty:
         return []
     last, gaps = means.groupby("model", sort=False).last(), means.centroids - means.activations
@@ -109,7 +110,7 @@ def space_finding(study: ConesResult) -> list[tuple[str, str]]:
     return [
         (
             f"At the last layer, SAEs on centroids hold the concepts {together(verdicts)}.",
-            f"Held-out R² against the labels is {listed(figures)}. Of all {len(gaps)} layers, "
+            f"The mean small cone correlates at {listed(figures)}. Of all {len(gaps)} layers, "
             f"centroids lead by more than {MARGIN} in {ahead.count(phrases[0])}, and trail by more "
             f"in {ahead.count(phrases[2])}.",
         )
@@ -122,13 +123,13 @@ _PAPER = ["rho_geom", "rho_act", "coverage", "r2", "match_entropy", "f1"]
 def _advice(model: str, cells: pd.DataFrame) -> tuple[str, str]:
     best = recommend(cells)
     if best is None:
-        return f"For {model}, no setting is recommended.", "None beat both nulls with every seed."
+        return f"For {model}, no setting is recommended.", "None found a concept with every seed."
     size = f"{best.n_atoms:,.0f} atoms and k = {best.k:.0f}"
     return (
         f"For {model}, we recommend {FAMILY_NAMES[best.kind]} with {size}.",
-        f"Its held-out R² is {best.r2_held_out:.2f}, where the covariance null's is "
-        f"{best.r2_held_out_covariance:.2f}. Of the settings that beat both nulls with every seed, "
-        f"it is the sparsest within {MARGIN} of the best, {best.best:.2f}.",
+        f"On average it finds the most concepts: {best.found:.3g}, of {best.encoded:g} encoded in "
+        f"{best.concepts:g}. Its mean small cone correlates with the labels at "
+        f"{best.cone_correlation:.2f}, and the rows null's at {best.cone_correlation_rows:.2f}.",
     )
 
 
@@ -152,9 +153,9 @@ def _panels(result: ConesResult, height: float, **options: Any) -> tuple[Any, di
         ax.set_title(literal(model.rpartition("/")[2]), size=10)
     return fig, dict(zip(result.models, grid[0], strict=True))
 
-# %% ../../nbs/8_experiments/851_cones_page.ipynb #1732371a
+# %% ../../nbs/8_experiments/851_cones_page.ipynb #885f5b5a
 def cones_summary(result: ConesResult) -> Html:
-    """The recommended setting for each model, and centroids against activations."""
+    """The setting to choose for each model in `result`, and centroids against activations."""
     setting = result.setting
     facts = {
         "Models": ", ".join(result.models),
@@ -170,12 +171,12 @@ def cones_summary(result: ConesResult) -> Html:
 
 
 def cones_claims(result: ConesResult) -> Html:
-    """The paper's claims beside what was measured."""
+    """The paper's claims beside what `result` measured."""
     return claims(cone_claims(result))
 
 
 def cones_table(result: ConesResult, study: str) -> Html:
-    """The means of one study: "sanity", "family", "sparsity", "expansion" or "layer"."""
+    """One `study` of `result`: "sanity", "family", "sparsity", "expansion" or "layer"."""
     check_choice("study", study, _SETTINGS)
     cells = result.of(study)
     cells = cells.assign(
@@ -183,47 +184,42 @@ def cones_table(result: ConesResult, study: str) -> Html:
         kind=cells.kind.map(FAMILY_NAMES),
     )
     leading = {
-        "sanity": ["r2_held_out"],
-        "family": ["active_atoms", *CALIBRATED],
-        "layer": ["r2_labels", "best_atom_correlation"],
+        "sanity": ["cone_correlation", "r2_held_out"],
+        "family": ["active_atoms", *VERDICTS[1:]],
+        "layer": ["encoded", "cone_correlation"],
     }
-    return means_table(cells, _SETTINGS[study], [*leading.get(study, CALIBRATED), *_PAPER])
+    return means_table(cells, _SETTINGS[study], [*leading.get(study, VERDICTS[1:]), *_PAPER])
 
-
+# %% ../../nbs/8_experiments/851_cones_page.ipynb #b5f4b436
 def cones_nulls(result: ConesResult) -> Html:
-    """Metrics on directions beside both nulls, at the default and the recommended setting."""
+    """Metrics on directions beside the nulls, at two settings of `result`."""
     import pandas as pd
 
-    shown = {
-        "coverage": "coverage of weights",
-        "coverage_patterns": "coverage of patterns",
-        "coverage_at_5_patterns": "patterns, from 5 atoms",
-        "rho_geom": "ρ geom",
-    }
-    ends = {"": "trained", "_isotropic": "isotropic", "_covariance": "covariance"}
-    ends["_verdict"] = "r2_held_out_verdict"
+    shown = ["coverage", "coverage_patterns", "coverage_at_5_patterns", "rho_geom"]
+    ends = {"": "Trained", **{f"_{null}": null.capitalize() for null in NULLS}}
+    ends["_verdict"] = "On the bottleneck, the verdict"
     parts = [
         cells.filter(["model", *(key + end for end in ends)])
         .rename(columns={key + end: title for end, title in ends.items()})
-        .assign(setting=study, metric=name)
+        .assign(setting=study, metric=METRICS[key].name)
         for study in ("default", "recommended")
         for cells in [result.of(study)]
-        for key, name in shown.items()
+        for key in shown
     ]
     return means_table(pd.concat(parts), ["setting", "metric"], list(ends.values()))
 
 
 def cones_figures(result: ConesResult, study: str) -> Html:
-    """Held-out R² and the radar plot of "sparsity", "expansion" or "layer", for each model."""
+    """Two plots for each model in `result`, of the `study` "sparsity", "expansion" or "layer"."""
     check_choice("study", study, ["sparsity", "expansion", "layer"])
-    setting, metric = ("component", "r2_labels") if study == "layer" else (study, "r2_held_out")
+    setting = "component" if study == "layer" else study
     lines, flat = _panels(result, 3, sharey=True)
     rings, polar = _panels(result, 3.7 if study == "layer" else 3.3, subplot_kw={"polar": True})
     for model, cells in result.of(study).groupby("model", sort=False):
-        sweep(cells, setting, metric, ax=flat[model]).label_outer()
+        sweep(cells, setting, ax=flat[model]).label_outer()
         radar(cells[cells.space != "centroids"], setting, ax=polar[model])
     captions = (
-        f"The {METRIC_NAMES[metric]} at each {setting}. Bars span a standard deviation over seeds.",
+        f"A small cone's mean correlation at each {setting}, ± one standard deviation over seeds.",
         f"The paper's metrics at each {setting}, each scaled by its largest value (its Figure 3).",
     )
     return Html(figure(lines, captions[0]).markup + figure(rings, captions[1]).markup)

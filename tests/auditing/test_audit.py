@@ -1,4 +1,4 @@
-"""`audit`, its page and its explorer, on small planted folders and on real photographs."""
+"""`audit`, and what it saves, on small planted folders and on real photographs."""
 
 import json
 import shutil
@@ -9,11 +9,13 @@ import pytest
 import timm
 import torch
 from PIL import Image
+from playwright.sync_api import expect
 
 import centroid_affinity as ca
 
 HOSTILE = ["<img src=x onerror=alert(1)>", "</script>$a_b$", "=1+1"]
 CLASSES = ["<b>red", 'green & "co"', "blue's"]
+TABLE = pd.DataFrame(np.eye(3), CLASSES, HOSTILE)
 
 pytestmark = pytest.mark.filterwarnings("ignore:There are .* live atoms")
 
@@ -43,16 +45,16 @@ def model():
 
 @pytest.fixture(scope="module")
 def result(model, folder):
-    table = pd.DataFrame(np.eye(3), CLASSES, HOSTILE)
-    return ca.audit(model, folder, table, tokens="mean", steps=150, precision="float32")
+    return ca.audit(model, folder, TABLE, tokens="mean", steps=150, precision="float32")
 
 
 def test_scores_agree_with_the_public_functions(result):
     for name, space in result.spaces.items():
         train, test = (result.features.split(split)[name] for split in ("train", "test"))
         assert not set(train.sample.tolist()) & set(test.sample.tolist())
-        accuracy = (space.cbm.predict(test) == test.labels).double().mean()
-        assert space.scores["cbm_accuracy"] == accuracy and accuracy > 0.8
+        assert space.scores["cbm_accuracy"] > 0.8 and space.concepts.encoded.all()
+        verdicts = ca.calibrate(space.sae, TABLE, test, per_concept=True, train=train)
+        pd.testing.assert_frame_equal(space.concepts[verdicts.columns], verdicts)
         expected = ca.align(space.sae, space.cbm, test).to_dict()
         assert {key: space.trained[key] for key in expected} == pytest.approx(expected)
         table = ca.calibrate(space.sae, space.cbm, test, geometric=False, train=train)
@@ -63,19 +65,69 @@ def test_summary_quotes_the_results(result):
     text = " ".join(map(" ".join, result.summary()))
     for name, space in result.spaces.items():
         assert f"{space.scores['cbm_accuracy']:.1%} on {name}" in text
-        assert space.calibration.verdict["r2_held_out"] in result.summary()[0][0]
+        assert f"{space.concepts.found.sum()} on {name}" in result.summary()[0][1]
+    assert result.summary()[0][0].startswith("Of 3 concepts, 3 can be read from the model")
 
 
-def test_too_few_rows_are_noted_and_two_failures_are_not_ranked(result, model, folder):
+def test_too_few_rows_are_noted(result, model, folder):
     wide = ca.audit(model, folder, tokens="mean", expansion=4, steps=5)
     assert any("64 atoms and only" in note for note in wide.notes)
     assert not any("by heart" in note for note in result.notes)
 
-    scores = {"activations": -0.001, "centroids": -0.3}
-    for name, space in wide.spaces.items():
-        space.trained["r2_labels"] = scores[name]
-    verdict, figures = wide.summary()[2]
-    assert verdict.startswith("Neither") and "is 0.00 on activations" in figures
+
+@pytest.fixture(scope="module")
+def marked():
+    return ca.digit_network(marked=True), ca.digits(marked=True), ca.digit_concepts(marked=True)
+
+
+def test_coin_flips_are_not_encoded_and_do_not_give_the_class(marked):
+    flips = np.random.default_rng(0).integers(2, size=(len(marked[2]), 100))
+    coins = pd.DataFrame(flips, marked[2].index)
+    result = ca.audit(*marked[:2], coins, component="mlp", spaces="activations", expansion=0.5, k=4)
+    space = result["activations"]
+    assert not space.concepts.encoded.any() and not space.concepts.found.any()
+    assert space.best_atoms.empty and space.compositions.empty and space.atoms.concept.isna().all()
+    assert "none can be read" in result.summary()[0][0]
+    assert space.scores["cbm_accuracy"] < 0.16
+    assert space.calibration.verdict["r2_held_out"].startswith("on the bottleneck's outputs")
+
+
+def test_two_clean_clusters_do_not_leak_through_random_columns():
+    """As in a sentiment model's last layer, the features are little but the class."""
+    for seed in range(4):
+        draw, y = torch.Generator().manual_seed(seed), torch.arange(400) % 2
+        x = y[:, None] * torch.ones(8) + 0.01 * torch.randn(400, 8, generator=draw)
+        columns = pd.DataFrame(torch.randint(2, (400, 5), generator=draw).numpy())
+        data, model = torch.utils.data.TensorDataset(x, y), torch.nn.Sequential(torch.nn.Identity())
+        result = ca.audit(model, data, columns, component="0", spaces="activations", steps=20)
+        assert result["activations"].scores["cbm_accuracy"] < 0.5 + 3 * 0.05  # 100 are held out
+
+
+def test_concepts_need_no_classes(marked, tmp_path):
+    images = {name: split.tensors[0] for name, split in marked[1].items()}
+    result = ca.audit(
+        marked[0], images, marked[2].iloc[:, :4], component="mlp", spaces="activations"
+    )
+    space = result["activations"]
+    assert list(space.concepts.encoded) == [True, True, True, False] and space.cbm is None
+    assert "no classes" in (result.save(tmp_path) / "audit.html").read_text("utf-8")
+    grid = {"component": "mlp", "steps": 20}
+    swept = ca.sweep(marked[0], images, marked[2].iloc[:, :4], grid=grid)
+    assert list(swept.encoded) == [3] and "Sweep" in ca.pages.sweep_summary(swept).markup
+    with pytest.raises(ca.InputError, match="need concepts"):
+        ca.audit(marked[0], images, component="mlp")
+
+
+def test_sizes_follow_from_the_training_images_alone(marked):
+    def chosen(test):
+        data = {"train": torch.utils.data.Subset(marked[1]["train"], range(200)), "test": test}
+        result = ca.audit(marked[0], data, component="mlp", spaces="activations", steps=20)
+        assert "25 atoms" in (page := ca.pages.audit_summary(result).markup) and "chosen" in page
+        return result["activations"].sae.atoms
+
+    images, labels = marked[1]["test"].tensors
+    others = torch.utils.data.TensorDataset(1 - images[:99], labels[:99])
+    assert torch.equal(chosen(marked[1]["test"]), chosen(others))
 
 
 def test_what_is_saved_opens_and_names_stay_text(result, tmp_path):
@@ -87,6 +139,17 @@ def test_what_is_saved_opens_and_names_stay_text(result, tmp_path):
     assert ca.load(tmp_path / "centroids-cbm").names == HOSTILE
     names = pd.read_csv(tmp_path / "centroids-concepts.csv").concept
     assert list(names) == [*HOSTILE[:2], "'=1+1"]
+    assert "<img src=x" not in (tmp_path / "audit.html").read_text("utf-8")
+
+
+def test_saving_replaces_nothing_unless_told_to(result, tmp_path):
+    (tmp_path / "audit.html").write_text("mine")
+    with pytest.raises(ca.InputError, match="overwrite=True"):
+        result.save(tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+    for _ in range(2):
+        result.save(tmp_path, overwrite=True)
+    assert (tmp_path / "audit.html").read_text("utf-8").startswith("<!doctype html>")
 
 
 def test_without_a_table_the_classes_serve_and_the_page_says_so(model, folder):
@@ -108,7 +171,7 @@ def test_words_are_model_labelled(model, folder, tiny_clip, tmp_path):
     ("options", "message"),
     [
         ({"component": "blocks.1.mpl"}, "Did you mean 'blocks.1.mlp'"),
-        ({"k": 999}, "only 32 atoms"),
+        ({"k": 999, "expansion": 2}, "only 32 atoms"),
         ({"kind": "top_k"}, "Did you mean 'topk'"),
         ({"steps": 0}, "steps must be"),
         ({"concepts": pd.DataFrame({"a": [0, 1]}, ["x", "y"])}, "No row of the concept table"),
@@ -121,53 +184,18 @@ def test_bad_input_is_refused_before_extraction(model, folder, tmp_path, options
     assert not (tmp_path / "cache").exists()
 
 
-@pytest.fixture
-def page(result, tmp_path):
-    """The explorer in Chromium. Any script error, dialog or request fails the test."""
-    from playwright.sync_api import sync_playwright
-
-    chromium = shutil.which("chromium") or shutil.which("google-chrome")
-    if not chromium:
-        pytest.skip("needs chromium on PATH")
-    pieces = ca.pages.audit_summary(result), ca.pages.audit_explorer(result)
-    markup = "<!doctype html><meta charset=utf-8>" + "".join(p._repr_html_() for p in pieces)
-    (path := tmp_path / "audit.html").write_text(markup, "utf-8")
-    trouble = []
-    with sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=chromium)
-        page = browser.new_page(offline=True)
-        page.on("pageerror", lambda error: trouble.append(error))
-        page.on("dialog", lambda dialog: (trouble.append(dialog), dialog.dismiss()))
-        page.on("request", lambda r: r.url == path.as_uri() or trouble.append(r.url))
-        page.goto(path.as_uri())
-        yield page
-        browser.close()
-    assert not trouble
-
-
-def test_explorer(page, result):
-    names, title = page.locator(".list tbody td:first-child"), page.locator(".panel h3")
-    assert sorted(names.all_inner_texts()) == sorted(HOSTILE)
+def test_heat_maps_and_hostile_names_in_a_browser(result, tmp_path, browser):
+    page = browser((result.save(tmp_path) / "audit.html").as_uri())
+    assert sorted(page.locator(".list tbody td:first-child").all_inner_texts()) == sorted(HOSTILE)
     page.get_by_role("button", name="Centroids").click()
-    space = result["centroids"]
-
-    page.locator(".list th").get_by_text("R²").click()
-    r2 = [
-        float(x.replace("−", "-")) for x in page.locator(".list td:nth-child(2)").all_inner_texts()
-    ]
-    assert r2 == pytest.approx(sorted(space.concepts.observed, reverse=True), abs=0.006)
-
     page.get_by_label("Search").fill("SCRIPT")
-    assert names.all_inner_texts() == [HOSTILE[1]]
-    names.click()
-    parts = space.compositions[space.compositions.concept == HOSTILE[1]]
-    atom, weight = parts.atom.iloc[0], parts.weight.iloc[0]
-    assert title.inner_text() == HOSTILE[1]
-    assert f"Atom {atom}, weight {weight:.2f}" in page.locator(".panel").inner_text()
+    page.locator(".list tbody tr").click()
+    expect(page.locator(".panel h3")).to_have_text(HOSTILE[1])
 
+    space = result["centroids"]
     atom = space.best_atoms[space.best_atoms.concept == HOSTILE[1]].atom.iloc[0]
-    page.locator(".panel").get_by_role("button", name=f"Atom {atom}", exact=True).first.click()
-    assert title.inner_text() == f"Atom {atom}"
+    page.locator(".panel").get_by_role("link", name=f"Atom {atom}", exact=True).first.click()
+    expect(page.locator(".panel h3")).to_have_text(f"Atom {atom}")
     top = ca.top_examples(space.sae, result.features.split("test")["centroids"], 6, atoms=[atom])
     tiles = page.locator(".panel .tile")
     expected = [f"{name}: {path}" for name, path in zip(top["class"], top.path, strict=True)]
@@ -177,11 +205,6 @@ def test_explorer(page, result):
     assert heat.evaluate("map => [map.width, map.height]") == [4, 4] and heat.is_visible()
     page.get_by_label("Heat maps").uncheck()
     assert not heat.is_visible()
-
-    page.locator(".panel").get_by_role("button", name="script").last.click()
-    assert title.inner_text() == HOSTILE[1]
-    page.get_by_role("button", name="Back").click()
-    assert title.inner_text() == f"Atom {atom}"
 
 
 def test_real_photographs(data_folder, tmp_path):
@@ -194,4 +217,5 @@ def test_real_photographs(data_folder, tmp_path):
     page = ca.run_report("audit", tmp_path / "out", {**given, "steps": 100, "expansion": 0.25})
     metrics = json.loads(page.with_name("metrics.json").read_text())["metrics"]
     assert metrics["setting"]["component"] == "encoder.layer.11.mlp"
-    assert min(metrics[space]["cbm_accuracy"] for space in ("activations", "centroids")) > 0.9
+    for space in ("activations", "centroids"):
+        assert metrics[space]["encoded"] == 3 and metrics[space]["cbm_accuracy"] > 0.9

@@ -1,13 +1,14 @@
 """Sweeps, and the two reports of the cones paper."""
 
 import json
+import re
 
 import pandas as pd
 import pytest
 import torch
 
 import centroid_affinity as ca
-from centroid_affinity.auditing import sweeps as trials
+from centroid_affinity.auditing import sweeps
 from centroid_affinity.experiments.cones_experiment import ConesResult
 from centroid_affinity.experiments.cones_page import cone_claims, space_finding
 
@@ -30,7 +31,7 @@ def test_a_restart_runs_only_what_failed_or_changed(subject, tmp_path, monkeypat
         grid = {"component": "mlp", "space": ["inputs", "centroids"], "k": [2, 3], "steps": 20}
         return ca.sweep(*subject[:2], concepts, grid=grid, nulls="none", out=tmp_path)
 
-    monkeypatch.setattr(trials, "fit_sae", fit_sae)
+    monkeypatch.setattr(sweeps, "fit_sae", fit_sae)
     with pytest.warns(ca.CentroidAffinityWarning, match="k=3.*failed"):
         first = sweep()
     assert list(first.error.fillna("")) == ["", "MemoryError"] * 2
@@ -43,7 +44,8 @@ def test_a_restart_runs_only_what_failed_or_changed(subject, tmp_path, monkeypat
     assert list(pd.read_csv(tmp_path / "sweep.csv").f1) == pytest.approx(list(second.f1))
 
     fitted.clear()
-    next((tmp_path / "cells").iterdir()).write_text('{"scores": {"r2')
+    cells = (path for path in (tmp_path / "cells").iterdir() if "choice" in path.read_text())
+    next(cells).write_text('{"scores": {"r2')
     pd.testing.assert_frame_equal(sweep(), second)
     assert len(fitted) == 1
 
@@ -63,6 +65,10 @@ def test_a_cell_is_what_the_public_functions_give(subject):
     assert line.k == k and line.r2_held_out_verdict == expected.verdict
     assert line.r2_held_out == pytest.approx(expected.observed)
     assert line.r2_held_out_covariance == pytest.approx(expected.covariance)
+    verdicts = ca.calibrate(sae, subject[2], test, per_concept=True, train=train)
+    assert (line.encoded, line.found) == (verdicts.encoded.sum(), verdicts.found.sum())
+    assert line.cone_correlation == pytest.approx(verdicts.observed.mean())
+    assert line.cone_correlation_rows == pytest.approx(verdicts.rows.mean())
 
 
 @pytest.mark.parametrize(
@@ -103,9 +109,12 @@ def test_claims_follow_each_models_own_depth():
         ("shallow", "b.2", 0.4),
     ]
     cells = pd.DataFrame(lines, columns=["model", "component", "score"])
-    cells = cells.assign(**dict.fromkeys(["coverage", "r2", "f1", "r2_labels"], cells.score))
+    cells = cells.assign(**dict.fromkeys(["coverage", "r2", "f1", "cone_correlation"], cells.score))
     cells = cells.assign(error=None, r2_saturated=False, steps=1, k=1, n_atoms=1, kind="topk")
-    both = [cells.assign(space="activations"), cells.assign(space="centroids", r2_labels=0.9)]
+    both = [
+        cells.assign(space="activations"),
+        cells.assign(space="centroids", cone_correlation=0.9),
+    ]
     others = [both[0].assign(study=name) for name in ("sanity", "family", "sparsity", "expansion")]
     table = pd.concat([pd.concat(both).assign(study="layer"), *others], ignore_index=True)
     result = ConesResult(table, {}, [])
@@ -143,7 +152,27 @@ def test_bias_report(tmp_path):
     strongest = sae.encode(rows[rows.labels == 0]).argmax(1)
     expected = atoms.concept[strongest.tolist()].value_counts(normalize=True)
     assert pd.Series(histograms["0"])[expected.index].tolist() == pytest.approx(expected.tolist())
-    assert "What most sets" in page
+    assert "3 of 5 concepts are shown to be encoded" in page
+    assert not re.search("apart is (coin flip|loaded coin|painted bar|bold)", page)
+
+
+def test_bias_headlines_a_planted_confound_and_no_random_column():
+    draw, wolf = torch.Generator().manual_seed(0), torch.arange(300) % 2
+    snow = (torch.rand(300, generator=draw) < 0.15 + 0.7 * wolf).float()
+    x = 0.1 * torch.randn(300, 8, 2, 2, generator=draw)
+    x[:, 0, 0] += snow[:, None]
+    x[:, 1, 1] += 2 * wolf[:, None] - 1  # the animal itself, which no concept names
+    columns = pd.DataFrame({"snow": snow, "random": torch.randint(2, (300,), generator=draw)})
+    model, data = torch.nn.Sequential(torch.nn.Identity()), torch.utils.data.TensorDataset(x, wolf)
+
+    def page(concepts):
+        result = ca.experiments.bias(
+            model, data, concepts, component="0", k=1, steps=200, umap=False
+        )
+        return ca.pages.bias_summary(result).markup
+
+    assert re.findall(r"What most sets (\d) apart is (\w+)", page(columns)) == [("1", "snow")]
+    assert "No class is clearly set apart" in page(columns[["random"]])
 
 
 def test_map_of_the_atoms_keeps_neighbours_together(subject):

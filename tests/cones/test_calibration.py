@@ -8,6 +8,7 @@ from scipy.stats import binom, median_abs_deviation
 
 import centroid_affinity as ca
 from centroid_affinity.cones.calibration import by_metric
+from centroid_affinity.cones.nulls import NULLS
 
 
 def planted(n, n_atoms=128, width=64, seed=11):
@@ -19,18 +20,19 @@ def planted(n, n_atoms=128, width=64, seed=11):
 
 
 @pytest.mark.parametrize("width", [64, 128])
-def test_a_dictionary_that_holds_the_concepts_beats_both_nulls(width):
+def test_a_dictionary_that_holds_the_concepts_beats_the_nulls(width):
     atoms, amounts, noise = planted(10_000, width=width)
     (train, test), present = (amounts @ atoms + noise).split(8500), (amounts[:, :10] > 0).float()
     cbm = ca.fit_cbm(train, present[:8500, 0], present[:8500])
     sae = ca.fit_sae(train, n_atoms=160, k=3, steps=800)
     table = ca.calibrate(sae, cbm, test, basis="patterns", train=train)
     assert table.index[0] == "r2_held_out"
-    assert list(table.columns[:3]) == ["observed", "isotropic", "covariance"]
-    for metric in ("r2_held_out", "coverage_at_1", "coverage_at_5", "coverage"):
-        assert table.verdict[metric] == "beats both nulls", metric
+    assert list(table.columns[:4]) == ["observed", "isotropic", "covariance", "rows"]
+    assert table.verdict["r2_held_out"] == "on the bottleneck's outputs: beats all three nulls"
+    beats = "on the bottleneck's directions: beats all three nulls"
+    assert table.verdict["coverage_at_1"] == table.verdict["coverage_at_5"] == beats
     if 2 * width > 160:
-        assert table.verdict["residual"] == "beats both nulls"
+        assert table.isotropic_p["residual"] == table.covariance_p["residual"] == 0.05
     else:  # so many random atoms fill the space (Wendel's theorem), and leave nothing to beat
         assert table.isotropic["residual"] < 0.2
     raw = ca.align(sae, cbm, test, basis="patterns").to_dict()
@@ -44,14 +46,14 @@ def test_the_table_of_concepts_finds_which_are_held():
     held[20:] = True
     sae = ca.fit_sae(((amounts * held) @ atoms + noise)[:9000], n_atoms=160, k=3, steps=800)
     table = ca.calibrate(sae, labels, test, per_concept=True)
-    found = (table.verdict == "beats both nulls").to_numpy()
+    found = table.found.to_numpy(bool)
     assert found[::2].all() and found[1::2].sum() <= 1  # one in twenty passes by luck
-    assert table.observed[::2].min() > table.observed[1::2].max() + 0.3
+    assert table.correlation[::2].min() > table.correlation[1::2].max() + 0.3
     assert ((sae.atoms[table.best_atom[::2].tolist()] * atoms[:20:2]).sum(1) > 0.9).all()
 
 
 @pytest.mark.filterwarnings("ignore::centroid_affinity.CentroidAffinityWarning")
-@pytest.mark.parametrize("null", ["isotropic", "covariance"])
+@pytest.mark.parametrize("null", ["isotropic", "covariance", "rows"])
 def test_a_draw_from_a_null_rarely_beats_it(null):
     def p_value(trial):
         atoms, amounts, noise = planted(150, n_atoms=12, width=8, seed=1000 + trial)
@@ -67,7 +69,7 @@ def test_a_draw_from_a_null_rarely_beats_it(null):
 
 def test_one_wild_draw_does_not_make_a_null_look_weak():
     draws = pd.DataFrame({"r2_held_out": [-300, *np.linspace(0.8, 0.9, 18)]})
-    line = by_metric({"r2_held_out": 0.85}, {"isotropic": draws, "covariance": draws}).iloc[0]
+    line = by_metric({"r2_held_out": 0.85}, dict.fromkeys(NULLS, draws), None).iloc[0]
     assert line.covariance == pytest.approx(np.median(draws))
     assert line.covariance_sd == pytest.approx(median_abs_deviation(draws, scale="normal")[0], 1e-4)
 
