@@ -136,10 +136,11 @@ def _shared_rank(lead: Array, leads: Array) -> Array:
 def against_nulls(observed: Array, draws: Array) -> tuple[Array, Array]:
     """`[nulls, concepts]` p-values, for being better than each null and for being worse."""
     own, theirs = _standardised(*(np.arctanh(r.clip(-0.999, 0.999)) for r in (observed, draws)))
-    lead = np.where(observed > 0, own.min(0), 0).max(0)  # the atom or the cone must beat all three
-    better = [_shared_rank(lead, null.max(1)) for null in theirs]
-    worse = [_shared_rank(-z.max(0), -null.max(1)) for z, null in zip(own, theirs, strict=True)]
-    return np.array(better), np.array(worse)
+    pairs = list(zip(own, theirs, strict=True))
+    better = np.array([_shared_rank(z * (observed > 0), null.max(1)) for z, null in pairs])
+    worse = np.array([_shared_rank(-z.max(0), -null.max(1)) for z, null in pairs])
+    winner = better.max(0).argmin(0)  # the atom, or else the cone, must beat all three
+    return better[:, winner, np.arange(len(winner))], worse
 
 # %% ../../nbs/5_cones/507_found.ipynb #478b039b
 FOUND_DRAWS = 39

@@ -3,26 +3,33 @@ import shutil
 import pytest
 
 
-@pytest.fixture
-def browser():
-    """Opens a page in Chromium, offline. Any script error, dialog or request fails the test."""
+@pytest.fixture(scope="module")
+def chromium():
     from playwright.sync_api import sync_playwright
 
-    chromium = shutil.which("chromium") or shutil.which("google-chrome")
-    if not chromium:
+    program = shutil.which("chromium") or shutil.which("google-chrome")
+    if not program:
         pytest.skip("needs chromium on PATH")
-    trouble = []
+    with sync_playwright() as driver:
+        launched = driver.chromium.launch(executable_path=program)
+        yield launched
+        launched.close()
+
+
+@pytest.fixture
+def browser(chromium):
+    """Opens a page, offline. Any script error, dialog or request fails the test."""
+    pages, trouble = [], []
 
     def opened(url, **options):
-        page = launched.new_page(offline=True, **options)
+        pages.append(page := chromium.new_page(offline=True, **options))
         page.on("pageerror", lambda error: trouble.append(error))
         page.on("dialog", lambda dialog: (trouble.append(dialog), dialog.dismiss()))
         page.on("request", lambda r: r.url == url.partition("#")[0] or trouble.append(r.url))
         page.goto(url)
         return page
 
-    with sync_playwright() as driver:
-        launched = driver.chromium.launch(executable_path=chromium)
-        yield opened
-        launched.close()
+    yield opened
+    for page in pages:
+        page.close()
     assert not trouble

@@ -143,7 +143,7 @@ def test_untrained_dictionaries_find_nothing(null):
     for seed in range(12):
         x, present, _ = mixtures(seed, n=1000)
         train, test = x[:400], x[400:]
-        untrained = ca.null_dictionary(train, null, n_atoms=64, k=3, seed=seed)
+        untrained = ca.null_dictionary(train, null, n_atoms=64, k=3, seed=100 + seed)  # not the data's
         tables.append(
             ca.calibrate(untrained, present[400:, :12], test, per_concept=True, train=train)
         )
