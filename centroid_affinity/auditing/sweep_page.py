@@ -77,7 +77,7 @@ def _label(value: Any) -> str:
 def sweep(
     table: pd.DataFrame,
     setting: str,
-    metric: str = "cone_correlation",
+    metric: str = "r2_held_out",
     *,
     by: str = "space",
     ax: Axes | None = None,
@@ -169,7 +169,8 @@ def sweep_summary(table: pd.DataFrame) -> Html:
     others = done[[name for name in varied if name != setting] or ["space"]]
     lines = done.assign(line=[", ".join(map(number, row)) for row in others.to_numpy()])
     plot = figure(
-        sweep(lines, setting, by="line"), "Means, ± one standard deviation over the seeds."
+        sweep(lines, setting, "cone_correlation", by="line"),
+        "Means, ± one standard deviation over the seeds.",
     )
     scores = [*VERDICTS, "best_atom_correlation", "r2_labels", "explained_variance"]
     return Html(top.markup + plot.markup + means_table(done, varied, scores).markup)

@@ -216,7 +216,7 @@ def cones_figures(result: ConesResult, study: str) -> Html:
     lines, flat = _panels(result, 3, sharey=True)
     rings, polar = _panels(result, 3.7 if study == "layer" else 3.3, subplot_kw={"polar": True})
     for model, cells in result.of(study).groupby("model", sort=False):
-        sweep(cells, setting, ax=flat[model]).label_outer()
+        sweep(cells, setting, "cone_correlation", ax=flat[model]).label_outer()
         radar(cells[cells.space != "centroids"], setting, ax=polar[model])
     captions = (
         f"A small cone's mean correlation at each {setting}, ± one standard deviation over seeds.",
