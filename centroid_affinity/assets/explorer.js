@@ -94,8 +94,8 @@
       : ["Its best atom is ", atomLink(c.best_atom), `, with correlation ${fixed(c.correlation)}.`];
     return [
       ...top,
-      h("p", {}, `A probe reads it with correlation ${fixed(c.probe)}. With its labels shuffled `
-        + `${c.shuffled}, a probe gets ${fixed(c.probe_shuffled)}. `, ...best),
+      h("p", {}, `Its probe scores ${fixed(c.probe)}. With its labels shuffled `
+        + `${c.shuffled}, a probe scores ${fixed(c.probe_shuffled)}. `, ...best),
       nullTable(c),
       ...section("Atoms that fire with it", c.firing, "correlation"),
       ...section("Atoms that compose it: its small cone", c.composed, "weight"),

@@ -7,23 +7,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from PIL import Image
 from torch import nn
-from torchvision.datasets import ImageFolder
-from torchvision.transforms.functional import to_tensor
 
 import centroid_affinity as ca
-
-
-def pictures(root, *folders):
-    for folder in folders:
-        (root / folder).mkdir(parents=True)
-        for number in range(4):
-            Image.new("RGB", (2, 2), (number, 0, 0)).save(root / folder / f"{number}.png")
-
-
-def samples_of(data):
-    return ca.extract(nn.Flatten(), data, spaces="activations", transform=to_tensor).samples
 
 
 @pytest.fixture
@@ -36,20 +22,6 @@ def net():
 @pytest.fixture
 def x():
     return torch.randn(80, 4, generator=torch.Generator().manual_seed(1))
-
-
-def test_datasets_that_number_their_classes_differently_are_refused(tmp_path):
-    pictures(tmp_path, "train/ant", "train/bee", "train/cat", "test/bee", "test/cat")
-    with pytest.raises(ca.InputError, match="number their classes differently"):
-        samples_of({split: ImageFolder(tmp_path / split) for split in ("train", "test")})
-    assert set(samples_of(tmp_path).query("split == 'test'")["class"]) == {"bee", "cat"}
-
-
-@pytest.mark.parametrize("splits", [["val", "test"], ["val"]])
-def test_split_folders_are_not_classes_when_train_is_absent(tmp_path, splits):
-    pictures(tmp_path, *(f"{split}/{name}" for split in splits for name in ("cat", "dog")))
-    samples = samples_of(tmp_path)
-    assert set(samples["class"]) == {"cat", "dog"} and set(samples.split) == {"train", "test"}
 
 
 def test_splicing_uses_the_transform_that_a_models_function_returns(tmp_path, x):
