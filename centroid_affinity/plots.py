@@ -9,8 +9,9 @@ __all__ = ['affinity', 'atom_map', 'attribution', 'audit', 'bottlenecks', 'calib
 # %% ../nbs/package/01_plots.ipynb #886cb1c6
 from .auditing.audit_page import audit, calibration
 from .auditing.sweep_page import radar, sweep
+from .concepts.bottleneck import explanation
 from .experiments.bias_experiment import atom_map, concept_histograms
-from .experiments.bottleneck_page import bottlenecks, explanation
+from .experiments.bottleneck_page import bottlenecks
 from .experiments.dino_page import dino_firing, dino_ratios, dino_scores
 from .geometry.centroid_plots import affinity, attribution, cloud, saliency
 from .geometry.regions import partition

@@ -12,12 +12,12 @@ from torch import nn
 
 from .findings import Audit
 from .one_space import SpaceAudit, audit_space
-from .subject import check_sizes, concepts_for, noting
+from .subject import Concepts, Subject, noting, open_subject
 from ..core.devices import Device
 from ..core.errors import check_choice, check_number
 from ..core.files import PathLike
 from ..dictionaries.families import FAMILIES
-from ..features.extraction import Extraction, Request
+from ..features.extraction import Request
 from ..features.store import Features
 from ..features.tokens import TokenChoice
 from ..features.words import DEFAULT_MODEL
@@ -47,22 +47,18 @@ def _few_rows(features: Features, found: dict[str, SpaceAudit]) -> Iterator[str]
             )
 
 # %% ../../nbs/7_auditing/701_audit.ipynb #53b4cbea
-def _audited(
-    job: Extraction, concepts: Any, options: dict[str, Any], l1: float, words: PathLike, cache: Any
-) -> Audit:
-    notes = list[str]()
-    with noting(notes):
-        check_sizes(job, options["expansion"], options["k"], options["steps"])
-        targets, setting = concepts_for(job, concepts, words, cache, needs_classes=False)
-    with noting(notes):  # a second block, so that the warnings above come before the slow part
-        features, options = job.run(cache), options | {"precision": job.precision}
+def _audited(subject: Subject, options: dict[str, Any], l1: float) -> Audit:
+    job, targets = subject.job, subject.targets
+    with noting(subject.notes):
+        features, options = job.run(subject.cache), options | {"precision": job.precision}
         found = {
             space: audit_space(features[space], targets, options, l1, job.device, job.seed)
             for space in features.spaces
         }
-    notes += dict.fromkeys(_few_rows(features, found))
-    setting |= _described(features)
+    notes = [*subject.notes, *dict.fromkeys(_few_rows(features, found))]
+    setting = subject.setting | _described(features)
     setting["chosen"] = [name for name in ("expansion", "k") if options[name] is None]
+    setting["directed"] = job.direction is not None and "centroids" in features
     return Audit(found, features, setting, notes, job, targets)
 
 # %% ../../nbs/7_auditing/701_audit.ipynb #38a19e9c
@@ -71,6 +67,8 @@ def audit(
     data: Any,
     concepts: Any = None,
     *,
+    key: str | None = None,
+    columns: Sequence[str] | None = None,
     component: str | None = None,
     spaces: str | Sequence[str] = ("activations", "centroids"),
     tokens: str | None = None,
@@ -94,7 +92,8 @@ def audit(
     `model` and `data` are as in `extract`, and so are `component`, `spaces`, `tokens`,
     `tokens_per_sample`, `direction`, `sharpness` and `transform`, which say what features to take.
 
-    `concepts` is a table by class or by image, as a file or a DataFrame. It may also be a list of
+    `concepts` is a table by class or by image, as a file, a DataFrame or a list of those;
+    `key` and `columns` are as in `read_concepts`. It may also be a list of
     words or a .txt file of them, which `word_model` scores on each image. Without it, CUB's
     attributes are used if `data` is CUB, and otherwise the classes.
 
@@ -105,12 +104,8 @@ def audit(
     """
     check_choice("kind", kind, FAMILIES)
     check_number("l1", l1, zero=True)
-    choice, notes = TokenChoice(tokens, tokens_per_sample, seed), list[str]()
+    choice = TokenChoice(tokens, tokens_per_sample, seed)
     request = Request(component, spaces, choice, direction, transform, precision, sharpness)
-    with noting(notes):
-        job = Extraction(model, data, request, device)
-    options = {"kind": kind, "expansion": expansion, "k": k, "steps": steps}
-    result = _audited(job, concepts, options, l1, word_model, cache)
-    result.notes[:] = dict.fromkeys(notes + result.notes)
-    result.setting["directed"] = direction is not None and "centroids" in result.features
-    return result
+    asked, sizes = Concepts(concepts, key, columns, word_model), (expansion, k, steps)
+    subject = open_subject(model, data, asked, request, device, cache, sizes, needs_classes=False)
+    return _audited(subject, {"kind": kind, "expansion": expansion, "k": k, "steps": steps}, l1)

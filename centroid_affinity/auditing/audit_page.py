@@ -31,9 +31,10 @@ _MARKERS = {
 _MOST_PLOTTED = 20
 
 
-def _ranking(concepts: pd.DataFrame) -> pd.Index:
-    """The concepts from found to not encoded, and then by their best atom."""
-    keys = concepts.assign(standing=standing(concepts))
+def _ranking(result: Audit) -> pd.Index:
+    """The concepts from found to not encoded, over all spaces, and then by their best atom."""
+    tables = [space.concepts for space in result.spaces.values()]
+    keys = tables[0].assign(standing=sum(map(standing, tables)))
     return keys.sort_values(["standing", "correlation"], ascending=False, kind="stable").index
 
 
@@ -65,7 +66,7 @@ def audit(result: Audit, space: str, *, ax: Axes | None = None) -> Axes:
     It draws the first 20 concepts of the page's table.
     """
     check_choice("space", space, result.spaces)
-    shown = _ranking(next(iter(result.spaces.values())).concepts)[:_MOST_PLOTTED]
+    shown = _ranking(result)[:_MOST_PLOTTED]
     ax = calibration(result[space].concepts.loc[shown], ax=ax, colour=COLOURS[space])
     ax.set(title=space.capitalize(), xlim=(min(0, ax.dataLim.x0) - 0.03, 1.03))
     ax.set_xlabel("correlation with held-out labels")
@@ -79,22 +80,26 @@ _SPACES = {
     "embedding": "The model's final features, before any classifier.",
 }
 _ROWS_ARE = {
-    "cls": "one row for each image: its class token",
-    "mean": "one row for each image: the mean of its patches",
-    "patches": "one row for each patch",
-    "all": "one row for each token",
-    "last": "one row for each sample: its last token",
-    "flat": "one row for each image",
+    "cls": "one row of features for each image, from the token that sums it up",
+    "mean": "one row of features for each image, the mean over its patches",
+    "patches": "one row of features for each patch of an image",
+    "all": "one row of features for each token",
+    "last": "one row of features for each sample, from its last token",
+    "flat": "one row of features for each image",
 }
 
 
 def _sizes(result: Audit) -> str:
     sizes = {
-        name: f"{len(space.atoms):,} atoms, {space.sae.k} of them active in a row"
+        name: f"{len(space.atoms):,} atoms ({space.sae.k} active in a row)"
         for name, space in result.spaces.items()
     }
     distinct, chosen = set(sizes.values()), result.setting["chosen"]
-    size = distinct.pop() if len(distinct) == 1 else "; ".join(map(": ".join, sizes.items()))
+    size = (
+        distinct.pop()
+        if len(distinct) == 1
+        else "; ".join(f"{s} for {n}" for n, s in sizes.items())
+    )
     family = FAMILY_NAMES[next(iter(result.spaces.values())).sae.kind]
     text = f"From a {family} sparse autoencoder (SAE): {size}."
     if "expansion" in chosen:
@@ -114,6 +119,8 @@ def _facts(result: Audit) -> dict[str, str]:
         "Part": f"{setting['component'] or 'the whole model'}, with {_ROWS_ARE[setting['tokens']]}",
         "Atoms": _sizes(result),
     }
+    if copies := setting["copies_left_out"]:
+        facts["Images"] += f"; {copies:,} copies of training images were left out"
     if "sharpness" in setting:
         softening = (
             "with ReLUs softened at sharpness {sharpness:g}, moving the output by {drift:.1%}"
@@ -145,9 +152,8 @@ def audit_summary(result: Audit) -> Html:
             urlencode({"space": first, "concept": concept}),
             [answer for table in tables for answer in _answers(table[concept])],
         )
-        for concept in _ranking(result[first].concepts)
+        for concept in _ranking(result)
     ]
-    counts = f"The sentence at the top is about the {first}." if len(tables) > 1 else ""
     return render(
         asset("audit_summary.html"),
         title="Audit of {model} on {data}".format(**result.setting),
@@ -157,7 +163,7 @@ def audit_summary(result: Audit) -> Html:
         lines=lines,
         held_out=result.setting["held_out_images"],
         notes=result.notes,
-        findings=[(headline[1], counts), *findings],
+        findings=findings,
         facts=_facts(result),
     )
 

@@ -32,30 +32,26 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ['Audit']
 
-# %% ../../nbs/7_auditing/704_findings.ipynb #c0e1bf1a
-def answer(concepts: pd.DataFrame) -> str:
-    """One plain sentence for a table of verdicts."""
-    encoded, found = int(concepts.encoded.sum()), int(concepts.found.sum())
-    n, unknown = len(concepts), int(concepts.encoded.isna().sum())
+# %% ../../nbs/7_auditing/704_findings.ipynb #50534702
+def _tally(concepts: pd.DataFrame) -> tuple[int, int]:
+    return int(concepts.encoded.sum()), int(concepts.found.sum())
+
+
+def answer(tables: Mapping[str, pd.DataFrame]) -> str:
+    """One plain sentence for each space's table of verdicts."""
+    (_, first), *others = tables.items()
+    (encoded, found), n, unknown = _tally(first), len(first), int(first.encoded.isna().sum())
+    concepts = f"{n:,} concept" + "s" * (n > 1)
     if unknown == n:
-        which = "the concept" if n == 1 else f"any of the {n:,} concepts"
-        return f"These data cannot tell whether the model holds {which}."
-    if n == 1:
-        stands_out = f", and {'stands' if found else 'does not stand'} out without its labels"
-        return f"The concept {'can' if encoded else 'cannot'} be read from the model" + (
-            f"{stands_out}." if encoded else "."
-        )
-    parts = [
-        f"Of {n:,} concepts, {f'{encoded:,}' if encoded else 'none'} can be read from the model"
-    ]
+        return f"Of {concepts}, the data cannot tell whether any can be read from the model."
+    text = f"Of {concepts}, {encoded or 'none'} can be read from the model"
     if encoded:
         stand = "stand" if found > 1 else "stands"
-        parts.append(
-            f", and {found or 'none'} of those also {stand} out without the help of labels"
-        )
-    if unknown:
-        parts.append(f"; for {unknown:,} more, the data cannot tell")
-    return "".join(parts) + "."
+        text += f", and {found or 'none'} of those {stand} out without the help of labels"
+    for name, table in others:
+        if (counts := _tally(table)) != (encoded, found):
+            text += " (in its {}, another view of it, {} and {})".format(name, *counts)
+    return text + (f"; for {unknown:,} more, the data cannot tell." if unknown else ".")
 
 # %% ../../nbs/7_auditing/704_findings.ipynb #139ee174
 _Spaces = Mapping[str, SpaceAudit]
@@ -138,7 +134,10 @@ class Audit(Result):
 
     def summary(self) -> list[tuple[str, str]]:
         """The findings, each as a sentence and the figures behind it."""
-        headline = answer(next(iter(self.spaces.values())).concepts), _counts(self.spaces)
+        headline = (
+            answer({name: s.concepts for name, s in self.spaces.items()}),
+            _counts(self.spaces),
+        )
         accuracies = _accuracies(self.spaces, self.setting["held_out_images"])
         return [headline, *_shortfall(self.spaces), *_comparison(self.spaces), *accuracies]
 
@@ -190,7 +189,7 @@ def _save(result: Audit, folder: PathLike, page: bool, overwrite: bool) -> Path:
     markup = page_html(audit_page(result).markup) if page else None
     path = make_folder(folder)
     for name, model in models.items():
-        model.save(path / name)
+        model.save(path / name, overwrite=overwrite)
     for name, table in tables.items():
         write_table(path / name, table.reset_index())
     if markup:

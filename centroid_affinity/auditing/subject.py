@@ -5,11 +5,11 @@
 # %% ../../nbs/7_auditing/702_subject.ipynb #4b00b38e
 from __future__ import annotations
 
-import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from torch import Tensor
 from .sizes import atom_count
 from ..cones.encoded import Labelled
 from ..cones.found import ConceptTests
-from ..core.devices import check_memory, generator
+from ..core.devices import Device, check_memory, generator
 from centroid_affinity.core.errors import (
     CentroidAffinityWarning,
     InputError,
@@ -30,11 +30,11 @@ from centroid_affinity.core.errors import (
 )
 from ..core.files import PathLike
 from ..core.rows import Rows, Samples, samples_of
-from ..data.concept_tables import read_concepts
+from ..data.annotations import is_word_list, join_concepts
 from ..data.cub import cub_concepts
 from ..data.joining import Targets, join_samples
-from ..features.extraction import Extraction
-from ..features.words import score_words
+from ..features.extraction import Extraction, Request
+from ..features.words import DEFAULT_MODEL, score_words
 
 # %% auto #0
 __all__ = []
@@ -95,20 +95,11 @@ def _in_words(classes: list[str]) -> list[str]:
     return [f"{meanings[c].partition(',')[0]} ({c})" if c in meanings else c for c in classes]
 
 
-def _given(concepts: Any, samples: Samples, cub: Path | None) -> tuple[Targets, str]:
-    if concepts is None and cub and (cub / "attributes").is_dir():
+def _without_a_table(samples: Samples, cub: Path | None) -> tuple[Targets, str]:
+    if cub and (cub / "attributes").is_dir():
         return join_samples(cub_concepts(cub), samples), "CUB's attributes"
-    if concepts is None:
-        one_hot = torch.eye(len(samples.classes))
-        origin = "the classes, as no concept table was given"
-        return Targets(_in_words(samples.classes), one_hot, torch.tensor(samples.labels)), origin
-    if isinstance(concepts, str | os.PathLike):
-        return join_samples(read_concepts(concepts), samples), Path(concepts).name
-    if not hasattr(concepts, "columns"):
-        raise InputTypeError(
-            "concepts must be a file, a list of words, or a DataFrame indexed by class or file."
-        )
-    return join_samples(concepts, samples), concepts.attrs.get("origin", "a given table")
+    one_hot, origin = torch.eye(len(samples.classes)), "the classes, as no concept table was given"
+    return Targets(_in_words(samples.classes), one_hot, torch.tensor(samples.labels)), origin
 
 
 def _learnable(targets: Targets, train: Tensor) -> Targets:
@@ -117,36 +108,41 @@ def _learnable(targets: Targets, train: Tensor) -> Targets:
         raise InputError("No concept varies among the training images, so none can be learned.")
     if flat := [name for name, ok in zip(targets.names, varies, strict=True) if not ok]:
         warn(f"Concepts that never vary among the training images are left out: {some(flat)}.")
-    names = [name for name in targets.names if name not in flat]
+    names = [*compress(targets.names, varies.tolist())]
     return Targets(names, targets.table[:, varies], targets.index)
 
 # %% ../../nbs/7_auditing/702_subject.ipynb #9a7f0760
-def _are_words(concepts: Any) -> bool:
-    if isinstance(concepts, str | os.PathLike):
-        return Path(concepts).suffix.lower() == ".txt"
-    return isinstance(concepts, list | tuple | set)
+@dataclass(frozen=True)
+class Concepts:
+    """The arguments that say what the concepts are."""
+
+    given: Any
+    key: str | None = None
+    columns: Sequence[str] | None = None
+    word_model: PathLike = DEFAULT_MODEL
 
 
-def concepts_for(
-    job: Extraction,
-    concepts: Any,
-    word_model: PathLike,
-    cache: PathLike | None,
-    *,
-    needs_classes: bool = True,
+def _targets(
+    job: Extraction, asked: Concepts, cache: PathLike | None, needs_classes: bool
 ) -> tuple[Targets, dict[str, Any]]:
     """Each sample's values for the concepts that can be learned, and the facts of the study."""
+    concepts, key, columns = asked.given, asked.key, asked.columns
     samples = job.data.samples
     train, test = _usable(samples, needs_classes or concepts is None)
-    if _are_words(concepts):
+    if is_word_list(concepts, key, columns):
         shared: dict[str, Any] = {
             "precision": job.precision,
             "device": job.device,
             "seed": job.seed,
         }
         folder = cache and Path(cache).expanduser() / "words"
-        concepts = score_words(job.data, concepts, word_model, cache=folder, **shared)
-    targets, origin = _given(concepts, samples, job.data.cub)
+        concepts = score_words(job.data, concepts, asked.word_model, cache=folder, **shared)
+    if concepts is not None:
+        targets, origin = join_concepts(concepts, job.data, key=key, columns=columns)
+    elif key is None and columns is None:
+        targets, origin = _without_a_table(samples, job.data.cub)
+    else:
+        raise InputError("key and columns apply to a table. Give one as concepts.")
     targets = _learnable(targets, train)
     return targets, {
         "model": job.backbone.name,
@@ -154,6 +150,7 @@ def concepts_for(
         "classes": len(samples.classes) if has_classes(samples) else 0,
         "training_images": int(train.sum()),
         "held_out_images": int(test.sum()),
+        "copies_left_out": samples.copies_left_out,
         "concepts": len(targets.names),
         "concepts_from": origin,
         "precision": job.precision,
@@ -172,7 +169,9 @@ def check_room(n_images: int, n_atoms: int, width: int) -> None:
     check_memory(8 * n_images * (n_atoms + width), torch.device("cpu"), work, remedy)
 
 
-def check_sizes(job: Extraction, expansion: float | None, k: int | None, steps: int | None) -> None:
+def _check_sizes(
+    job: Extraction, expansion: float | None, k: int | None, steps: int | None
+) -> None:
     """Refuse now an autoencoder that could not be trained on the job's rows."""
     for name, count in (("steps", steps), ("k", k)):
         if count is not None:
@@ -187,6 +186,38 @@ def check_sizes(job: Extraction, expansion: float | None, k: int | None, steps: 
             )
         n_rows = len(job.data.samples) * len(block.values) // len(block.sample.unique())
         check_room(len(job.data.samples), atom_count(n_rows, width, expansion, k), width)
+
+# %% ../../nbs/7_auditing/702_subject.ipynb #d47e92e4
+@dataclass(frozen=True)
+class Subject:
+    """A checked extraction, each sample's concepts, the facts of the study, and its warnings."""
+
+    job: Extraction
+    targets: Targets
+    setting: dict[str, Any]
+    notes: list[str]
+    cache: PathLike | None
+
+
+def open_subject(
+    model: Any,
+    data: Any,
+    concepts: Concepts,
+    request: Request,
+    device: Device,
+    cache: PathLike | None,
+    sizes: tuple[float | None, int | None, int | None] | None = None,
+    *,
+    needs_classes: bool = True,
+) -> Subject:
+    """Check all of a study's input. `sizes` are its autoencoder's expansion, k and steps."""
+    notes = list[str]()
+    with noting(notes):
+        job = Extraction(model, data, request, device)
+        if sizes:
+            _check_sizes(job, *sizes)
+        targets, setting = _targets(job, concepts, cache, needs_classes)
+    return Subject(job, targets, setting, notes, cache)
 
 # %% ../../nbs/7_auditing/702_subject.ipynb #af34794f
 MEASURED_ROWS = 20_000

@@ -23,7 +23,13 @@ from centroid_affinity.auditing.one_space import (
     mean_scores,
     sae_scores,
 )
-from .subject import Split, check_room, concept_tests, concepts_for
+from centroid_affinity.auditing.subject import (
+    Concepts,
+    Split,
+    check_room,
+    concept_tests,
+    open_subject,
+)
 from ..cones.alignment import Reference, is_saturated
 from ..cones.calibration import by_metric, draw_chance, measure
 from ..cones.found import Choice, null_scores, verdict_table
@@ -47,7 +53,7 @@ from ..core.results import ResultCache
 from ..core.rows import Rows
 from ..data.joining import Targets
 from ..dictionaries.families import FAMILIES, fit_sae, sae_size
-from ..features.extraction import Extraction, Request
+from ..features.extraction import Request
 from ..features.store import Features
 from ..features.tokens import TokenChoice
 from ..features.words import DEFAULT_MODEL
@@ -280,6 +286,8 @@ def sweep(
     *,
     grid: Mapping[str, Any],
     nulls: str = "codes",
+    key: str | None = None,
+    columns: Sequence[str] | None = None,
     tokens: str | None = None,
     tokens_per_sample: int | None = None,
     direction: Any = None,
@@ -301,8 +309,9 @@ def sweep(
     was held against them has columns ending in `_isotropic`, `_covariance` and `_rows`. `out` keeps
     the finished cells, `sweep.csv`, and the features unless `cache` does.
 
-    `model`, `data`, `concepts`, `tokens`, `tokens_per_sample`, `direction`, `sharpness`,
-    `transform`, `word_model`, `l1`, `precision`, `device` and `seed` are as in `audit`.
+    `model`, `data`, `concepts`, `key`, `columns`, `tokens`, `tokens_per_sample`, `direction`,
+    `sharpness`, `transform`, `word_model`, `l1`, `precision`, `device` and `seed` are as in
+    `audit`.
     """
     check_choice("nulls", nulls, ["codes", "all", "none"])
     l1, cells = check_number("l1", l1, zero=True), cells_of(grid, seed=seed)
@@ -310,10 +319,10 @@ def sweep(
     spaces, choice = [cell.space for cell in cells], TokenChoice(tokens, tokens_per_sample, seed)
     named: Any = components if components[0] else None
     request = Request(named, spaces, choice, direction, transform, precision, sharpness)
-    job = Extraction(model, data, request, device)
-    folder = None if out is None else make_folder(out)
-    cache = cache or (folder and folder / "features")
-    targets, _ = concepts_for(job, concepts, word_model, cache, needs_classes=False)
+    cache = cache or (out and Path(out).expanduser() / "features")
+    asked = Concepts(concepts, key, columns, word_model)
+    subject = open_subject(model, data, asked, request, device, cache, needs_classes=False)
+    job, targets, folder = subject.job, subject.targets, None if out is None else make_folder(out)
     features = job.run(cache)
     sites = dict(zip(components, [site.name for site in job.reader.sites], strict=True))
     runner = Runner(features, targets, Conditions(l1, job.precision, job.device, seed, folder))

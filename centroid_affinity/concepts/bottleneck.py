@@ -25,14 +25,16 @@ from centroid_affinity.core.errors import (
 )
 from ..core.results import Result
 from ..core.rows import Matrix, Rows, as_rows, gathered, samples_of
+from ..core.style import COLOURS, axes, literal
 from ..data.joining import Targets, join_rows
 from ..dictionaries.probes import check_shared_classes, class_names, match_classes
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.axes import Axes
 
 # %% auto #0
-__all__ = ['Explanation', 'ConceptBottleneck']
+__all__ = ['Explanation', 'ConceptBottleneck', 'explanation']
 
 # %% ../../nbs/6_concepts/601_bottleneck.ipynb #ee809e8a
 def zero_layer(inputs: int, outputs: int) -> nn.Linear:
@@ -285,3 +287,20 @@ class ConceptBottleneck(BottleneckLayers):
     def explain(self, x: Matrix, labels: Any = None) -> Explanation:
         """What each concept adds to the predicted class of each row of `x`, or to its `labels`."""
         return _explain(self, as_rows(x, at_least=1), labels)
+
+# %% ../../nbs/6_concepts/601_bottleneck.ipynb #5a0e7f6f
+def explanation(result: Explanation, row: int = 0, *, top: int = 8, ax: Axes | None = None) -> Axes:
+    """Draw on `ax` the `top` concepts that count most for and against the class of one `row`.
+
+    `result` comes from `cbm.explain`.
+    """
+    if check_count("row", row, 0) >= len(result.labels):
+        raise InputError(f"row is {row}, but the explanation has {len(result.labels)} rows.")
+    lines = result.to_frame(top).query("row == @row")
+    ax = axes(ax, 5.4, 0.7 + 0.26 * len(lines))
+    colours = [COLOURS["activations" if c > 0 else "centroids"] for c in lines.contribution]
+    names = [literal(f"{line.concept} = {line.value:.2f}") for line in lines.itertuples()]
+    ax.barh(range(len(lines)), lines.contribution, color=colours, tick_label=names)
+    ax.axvline(0, color="0.3", lw=0.8)
+    ax.set(xlabel="contribution to the class's score", ylim=(len(lines) - 0.4, -0.6))
+    return ax

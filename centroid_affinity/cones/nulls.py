@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -34,31 +34,32 @@ class Null(Dictionary):
 
     kind = "null"
     format_name = "null"
-    _atoms: Tensor
-    _mean: Tensor
+    stored_as: ClassVar = {"directions": "_atoms", "mean": "_mean"}
+    directions: Tensor
+    mean: Tensor
 
     def __init__(self, width: int, n_atoms: int, k: int) -> None:
         super().__init__(width=width, n_atoms=n_atoms, k=k)
         self.k = k
-        self.register_buffer("_atoms", torch.zeros(n_atoms, width))
-        self.register_buffer("_mean", torch.zeros(width))
+        self.register_buffer("directions", torch.zeros(n_atoms, width))
+        self.register_buffer("mean", torch.zeros(width))
 
     def place(self, atoms: Tensor, mean: Tensor) -> Null:
-        self._atoms.copy_(unit_rows(atoms))
-        self._mean.copy_(mean)
+        self.directions.copy_(unit_rows(atoms))
+        self.mean.copy_(mean)
         return self
 
     @property
     def atoms(self) -> Tensor:
-        return self._atoms
+        return self.directions
 
     def encode_batch(self, x: Tensor) -> Tensor:
-        scores = affine(x - self._mean, self._atoms)
+        scores = affine(x - self.mean, self.directions)
         values, atoms = largest(scores, self.k)
         return scores.zero_().scatter_(1, atoms, values.relu())
 
     def decode_batch(self, codes: Tensor) -> Tensor:
-        return codes @ self._atoms + self._mean
+        return codes @ self.directions + self.mean
 
 # %% ../../nbs/5_cones/505_nulls.ipynb #70008602
 class Nulls:

@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from ..core.devices import generator
-from .sources import draw_splits
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -69,7 +68,13 @@ def _loaded() -> tuple[Tensor, Tensor, dict[str, Tensor]]:
     from sklearn.datasets import load_digits
 
     images, labels = load_digits(return_X_y=True)
-    train = torch.tensor([split == "train" for split in draw_splits(labels, seed=0)])
+    order, train = (
+        torch.randperm(len(labels), generator=generator(0)),
+        torch.ones(len(labels)).bool(),
+    )
+    for digit in range(10):  # a quarter of each is held out
+        members = order[labels[order] == digit]
+        train[members[: (len(members) + 2) // 4]] = False
     x = torch.tensor(images / 16).float().view(-1, 1, 8, 8)
     return x, torch.tensor(labels), {"train": train, "test": ~train}
 

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from ..core.devices import generator, seeded
+from ..core.devices import seeded
 from centroid_affinity.core.errors import (
     InputError,
     InputTypeError,
@@ -283,14 +283,3 @@ class Part:
 
     def __getitem__(self, index: int) -> tuple[Any, int]:
         return self.data.load(self.chosen[index]), self.imgs[index][1]
-
-# %% ../../nbs/2_data/207_sources.ipynb #c482fde5
-def draw_splits(labels: Sequence[int], seed: int) -> list[str]:
-    """Each sample's split: "test" for a quarter of each of the `labels`, shuffled by the `seed`."""
-    order = torch.randperm(len(labels), generator=generator(seed)).numpy()
-    shuffled = np.asarray(labels)[order]
-    held_out = np.zeros(len(labels), dtype=bool)
-    for label in np.unique(shuffled):
-        members = order[shuffled == label]
-        held_out[members[: (len(members) + 2) // 4]] = True
-    return ["test" if held else "train" for held in held_out]

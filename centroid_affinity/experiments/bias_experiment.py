@@ -5,7 +5,7 @@
 # %% ../../nbs/8_experiments/860_bias_experiment.ipynb #6b2ceee6
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -14,13 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from centroid_affinity.auditing.subject import (
-    Split,
-    check_sizes,
-    concept_tests,
-    concepts_for,
-    noting,
-)
+from ..auditing.subject import Concepts, Split, concept_tests, noting, open_subject
 from ..concepts.bottleneck import ConceptBottleneck
 from ..concepts.variants import fit_cbm
 from ..cones.alignment import concept_directions
@@ -132,6 +126,8 @@ def bias(
     data: Any,
     concepts: Any,
     *,
+    key: str | None = None,
+    columns: Sequence[str] | None = None,
     component: str | None = None,
     space: str = "activations",
     tokens: str | None = "patches",
@@ -152,28 +148,28 @@ def bias(
 
     An SAE is trained on one `space`, and its atoms are named by the concepts' `basis`: "weights" or
     "patterns". The histograms count all images. `umap` also maps the atoms, and needs umap-learn.
-    `model`, `data`, `concepts`, `component`, `tokens`, `tokens_per_sample`, `transform`,
+    `model`, `data`, `concepts`, `key`, `columns`, `component`, `tokens`, `tokens_per_sample`,
+    `transform`,
     `word_model`, `precision`, `device`, `seed` and `cache` are as in `audit`, and `expansion`, `k`
     and `steps` as in `fit_sae`.
     """
     check_choice("basis", basis, ["weights", "patterns"])
     if concepts is None or not isinstance(space, str):
         raise InputError("bias needs one space, and concepts such as ['snow', 'grass', 'fur'].")
-    notes, choice = list[str](), TokenChoice(tokens, tokens_per_sample, seed)
-    with noting(notes):
+    choice = TokenChoice(tokens, tokens_per_sample, seed)
+    request = Request(component, space, choice, None, transform, precision)
+    asked, sizes = Concepts(concepts, key, columns, word_model), (expansion, k, steps)
+    subject = open_subject(model, data, asked, request, device, cache, sizes)
+    with noting(subject.notes):
         if umap and not find_spec("umap"):
             warn("There is no map of the atoms, since umap-learn is not installed.")
-        job = Extraction(
-            model, data, Request(component, space, choice, None, transform, precision), device
-        )
-        check_sizes(job, expansion, k, steps)
-        targets, setting = concepts_for(job, concepts, word_model, cache)
-    with noting(notes):
         options = {"expansion": expansion, "k": k, "steps": steps}
-        result = _named(job.run(cache)[space], targets, basis, options, job)
+        result = _named(subject.job.run(cache)[space], subject.targets, basis, options, subject.job)
     has_map = umap and find_spec("umap") and len(result.atoms) > 3
     atoms = result.atoms.assign(**(_umap(result.sae.atoms, seed) if has_map else {}))
-    return replace(result, atoms=atoms, setting=setting | result.setting, notes=notes)
+    return replace(
+        result, atoms=atoms, setting=subject.setting | result.setting, notes=subject.notes
+    )
 
 # %% ../../nbs/8_experiments/860_bias_experiment.ipynb #5927b7b3
 def _encoded(result: BiasResult) -> pd.Index:

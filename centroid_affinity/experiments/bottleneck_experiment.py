@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from ..auditing.subject import concepts_for, noting
+from ..auditing.subject import Concepts, noting, open_subject
 from ..concepts.bottleneck import ConceptBottleneck
 from centroid_affinity.concepts.interventions import (
     ORDERS,
@@ -27,7 +27,7 @@ from ..concepts.variants import fit_cbm
 from ..concepts.word_bottlenecks import WORD_KINDS, fit_word_cbm
 from ..core.devices import Device
 from ..core.errors import InputError, InputTypeError, check_choice
-from ..core.files import PathLike, make_folder, write_table
+from ..core.files import PathLike, check_overwrite, make_folder, write_table
 from ..core.results import Result
 from ..core.rows import Rows
 from ..data.joining import Targets, join_rows
@@ -107,9 +107,7 @@ def score_bottleneck(
     for order in ORDERS:
         classes = corrected_classes(cbm, rows, truth, order, counts, seed)
         corrected[order] = dict(zip(counts, classes == labels, strict=True))
-    # A class that no training image has is beyond the model, and its concepts can still be scored.
-    classes = labels.clamp(max=cbm.settings["n_classes"] - 1)
-    scores = evaluate_cbm(cbm, rows, classes, truth, device=cbm.atoms.device)
+    scores = evaluate_cbm(cbm, rows, labels, truth, device=cbm.atoms.device)
     errors = (why.codes - truth.of(torch.arange(len(rows)))).square().nanmean(1)
     return HeldOutScores(*basics, scores, errors, corrected)
 
@@ -193,11 +191,16 @@ class BottlenecksResult(Result):
         general = {"setting": self.setting, "notes": self.notes}
         return {**general, "probe_accuracy": self.probe_accuracy, "variants": variants}
 
-    def save(self, folder: PathLike) -> Path:
-        """Save each model in `folder` as `cbm-VARIANT`, with `variants.csv` and `curves.csv`."""
+    def save(self, folder: PathLike, *, overwrite: bool = False) -> Path:
+        """Save each model in `folder` as `cbm-VARIANT`, with `variants.csv` and `curves.csv`.
+
+        Files of these names are replaced only with `overwrite`.
+        """
+        names = ["variants.csv", "curves.csv", *(f"cbm-{variant}" for variant in self.variants)]
+        check_overwrite([Path(folder, name) for name in names], overwrite)
         path = make_folder(folder)
         for variant, scores in self.variants.items():
-            scores.cbm.save(path / f"cbm-{variant}")
+            scores.cbm.save(path / f"cbm-{variant}", overwrite=overwrite)
         write_table(path / "variants.csv", self.to_frame())
         write_table(path / "curves.csv", self.curves())
         return path
@@ -211,6 +214,8 @@ def bottlenecks(
     data: Any,
     concepts: Any = None,
     *,
+    key: str | None = None,
+    columns: Sequence[str] | None = None,
     words: PathLike | Iterable[str] | None = None,
     word_model: PathLike = DEFAULT_MODEL,
     component: str | None = None,
@@ -226,9 +231,9 @@ def bottlenecks(
 
     `model`, `data`, `component`, `transform`, `precision` and `device` are as in `extract`. `space`
     is the "embedding" by default, or the "activations" if a component is named. `concepts` is a
-    file or a DataFrame; CUB's attributes are found by themselves. `words` is a list or a text file,
-    which `word_model` reads. Each layer trains for `steps`. `seed` is for all training, and for the
-    split if the data has none. `cache` is a folder that keeps features and vectors.
+    table, with `key` and `columns` as in `audit`; CUB's attributes are found by themselves. `words`
+    is a list or a text file, which `word_model` reads. Each layer trains for `steps`. `seed` is for
+    all training, and for the split if the data has none. `cache` keeps features and vectors.
     """
     space = space or ("activations" if component else "embedding")
     if not isinstance(space, str) or not isinstance(component, str | None):
@@ -238,16 +243,23 @@ def bottlenecks(
         listed = None if words is None else read_words(words)
         if listed is not None and len(listed) < 2:
             raise InputError("words has one word, and most of the variants need at least two.")
-        request = Request(component, space, TokenChoice(seed=seed), None, transform, precision)
-        job = Extraction(model, data, request, device)
-        cub = job.data.cub
-        has_table = concepts is not None or bool(cub and (cub / "attributes").is_dir())
-        if not has_table and listed is None:
-            raise InputError("Give concepts (a table), words (a list), or both.")
-        targets, setting = concepts_for(job, concepts, word_model, folder)
-        if not has_table:  # the classes stand in for a table, and would teach nothing here
-            del setting["concepts"], setting["concepts_from"]
-    with noting(notes):  # a second block, so that the warnings above come before the slow part
+    request = Request(component, space, TokenChoice(seed=seed), None, transform, precision)
+    asked = Concepts(concepts, key, columns, word_model)
+    subject = open_subject(model, data, asked, request, device, folder)
+    job, targets, setting, notes = (
+        subject.job,
+        subject.targets,
+        subject.setting,
+        notes + subject.notes,
+    )
+    has_table = concepts is not None or bool(
+        job.data.cub and (job.data.cub / "attributes").is_dir()
+    )
+    if not has_table and listed is None:
+        raise InputError("Give concepts (a table), words (a list), or both.")
+    if not has_table:  # the classes stand in for a table, and would teach nothing here
+        del setting["concepts"], setting["concepts_from"]
+    with noting(notes):
         if listed:
             is_own = not isinstance(model, nn.Module) and os.fspath(model) == os.fspath(word_model)
             as_vectors, kept = is_own and space == "embedding", folder and folder / "words"

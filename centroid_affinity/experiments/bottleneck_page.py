@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..concepts.bottleneck import Explanation
 from ..concepts.interventions import ORDERS
 from ..concepts.word_bottlenecks import WORD_KINDS
 from ..core.devices import generator
-from ..core.errors import InputError, check_choice, check_count
+from ..core.errors import check_choice
 from ..core.html import Html, claims, figure, heading, render, table
 from ..core.results import Claim, judge, listed
-from ..core.style import COLOURS, axes, literal
+from ..core.style import COLOURS, axes
 from ..data.images import embedded
 from centroid_affinity.experiments.bottleneck_experiment import (
     BottlenecksResult,
@@ -29,7 +28,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 # %% auto #0
-__all__ = ['explanation', 'bottlenecks', 'bottlenecks_summary', 'bottlenecks_table', 'bottlenecks_claims', 'bottlenecks_curves',
+__all__ = ['bottlenecks', 'bottlenecks_summary', 'bottlenecks_table', 'bottlenecks_claims', 'bottlenecks_curves',
            'bottlenecks_examples']
 
 # %% ../../nbs/8_experiments/841_bottleneck_page.ipynb #e13c1d48
@@ -112,23 +111,6 @@ def _corrections(study: BottlenecksResult) -> Iterator[tuple[str, str]]:
 def bottleneck_findings(study: BottlenecksResult) -> list[tuple[str, str]]:
     """The findings, each as a sentence and the figures behind it."""
     return [_best(study), *_corrections(study)]
-
-# %% ../../nbs/8_experiments/841_bottleneck_page.ipynb #11e6c837
-def explanation(result: Explanation, row: int = 0, *, top: int = 8, ax: Axes | None = None) -> Axes:
-    """Draw on `ax` the `top` concepts that count most for and against the class of one `row`.
-
-    `result` comes from `cbm.explain`.
-    """
-    if check_count("row", row, 0) >= len(result.labels):
-        raise InputError(f"row is {row}, but the explanation has {len(result.labels)} rows.")
-    lines = result.to_frame(top).query("row == @row")
-    ax = axes(ax, 5.4, 0.7 + 0.26 * len(lines))
-    colours = [COLOURS["activations" if c > 0 else "centroids"] for c in lines.contribution]
-    names = [literal(f"{line.concept} = {line.value:.2f}") for line in lines.itertuples()]
-    ax.barh(range(len(lines)), lines.contribution, color=colours, tick_label=names)
-    ax.axvline(0, color="0.3", lw=0.8)
-    ax.set(xlabel="contribution to the class's score", ylim=(len(lines) - 0.4, -0.6))
-    return ax
 
 # %% ../../nbs/8_experiments/841_bottleneck_page.ipynb #db6fc460
 def bottlenecks(

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from ..auditing.subject import concepts_for, noting
+from ..auditing.subject import Concepts, noting, open_subject
 from ..auditing.sweep_page import VERDICTS
 from ..auditing.sweeps import Cell, Conditions, Runner, cells_of
 from ..core.devices import Device
@@ -22,8 +22,9 @@ from ..core.files import PathLike, fingerprint, make_folder
 from ..core.results import Result
 from ..data.joining import Targets
 from ..features.anatomy import default_component
-from ..features.backbones import library_of, open_backbone
+from ..features.backbones import Backbone, open_backbone
 from ..features.extraction import Extraction, Request
+from ..features.objects import library_of
 from ..features.store import Features
 from ..features.tokens import TokenChoice
 from ..features.words import DEFAULT_MODEL
@@ -145,22 +146,10 @@ class ConesResult(Result):
         return f"ConesResult({len(self.table)} cells, for {', '.join(self.models)})"
 
 # %% ../../nbs/8_experiments/850_cones_experiment.ipynb #a6bd6592
-def _job(
-    model: Any,
-    data: Any,
-    components: Any,
-    transform: Any,
-    precision: str,
-    device: Device,
-    seed: int,
-) -> Extraction:
-    backbone = open_backbone(model)
+def _request(backbone: Backbone, components: Any, **options: Any) -> Request:
     # Only a known architecture tells us which of its outputs are the pooled features.
     spaces = ["activations", "centroids"] + ["embedding"] * bool(library_of(backbone.model))
-    components, choice = components or spread_layers(backbone.model), TokenChoice(seed=seed)
-    return Extraction(
-        backbone, data, Request(components, spaces, choice, None, transform, precision), device
-    )
+    return Request(components or spread_layers(backbone.model), spaces, **options)
 
 
 def _names(jobs: Sequence[Extraction]) -> list[str]:
@@ -196,6 +185,8 @@ def cones(
     data: Any,
     concepts: Any = None,
     *,
+    key: str | None = None,
+    columns: Sequence[str] | None = None,
     components: str | Sequence[str] | None = None,
     kinds: Sequence[str] = ("vanilla", "topk", "batchtopk", "jumprelu", "mp", "archetypal"),
     sparsities: Sequence[float] = (0.0012, 0.0024, 0.005, 0.012, 0.024, 0.05, 0.1),
@@ -215,23 +206,23 @@ def cones(
 
     The studies try `components`, from shallow to deep, the families in `kinds`, the shares of
     active atoms in `sparsities`, and `expansions`. `out` keeps the finished cells, so that a
-    stopped run goes on where it was. `data`, `concepts`, `steps`, `transform`, `word_model`, `l1`,
-    `precision`, `device`, `seed` and `cache` are as in `audit`.
+    stopped run goes on where it was. `data`, `concepts`, `key`, `columns`, `steps`, `transform`,
+    `word_model`, `l1`, `precision`, `device`, `seed` and `cache` are as in `audit`.
     """
     numbers = range(check_count("seed", seed, 0), seed + check_count("seeds", seeds))
     grids = Grids(kinds, sparsities, expansions, steps, numbers)
     grids.studies((None, "embedding"), [None])  # refuses a bad value now
     l1 = check_number("l1", l1, zero=True)
-    notes = list[str]()
-    with noting(notes):
-        given = models if isinstance(models, list | tuple) else [models]
-        jobs = [
-            _job(model, data, components, transform, precision, device, seed) for model in given
-        ]
-        if not jobs:
-            raise InputError("models must hold one model or more.")
-        targets, setting = concepts_for(jobs[0], concepts, word_model, cache)
-        del setting["model"]
-    with noting(notes):
-        table = _studied(jobs, targets, grids, l1, cache, None if out is None else make_folder(out))
-    return ConesResult(table, setting | {"seeds": seeds, "l1": l1}, notes)
+    backbones = [*map(open_backbone, models if isinstance(models, list | tuple) else [models])]
+    if not backbones:
+        raise InputError("models must hold one model or more.")
+    how = {"choice": TokenChoice(seed=seed), "transform": transform, "precision": precision}
+    (first, request), *others = ((b, _request(b, components, **how)) for b in backbones)
+    asked = Concepts(concepts, key, columns, word_model)
+    subject = open_subject(first, data, asked, request, device, cache)
+    with noting(subject.notes):  # the models share the first one's concepts
+        jobs = [subject.job, *(Extraction(model, data, r, device) for model, r in others)]
+        folder = None if out is None else make_folder(out)
+        table = _studied(jobs, subject.targets, grids, l1, cache, folder)
+    setting = {name: value for name, value in subject.setting.items() if name != "model"}
+    return ConesResult(table, setting | {"seeds": seeds, "l1": l1}, subject.notes)

@@ -8,7 +8,7 @@ import torch
 
 import centroid_affinity as ca
 from centroid_affinity.core.devices import seeded
-from centroid_affinity.dictionaries.families import FAMILIES, fit_family
+from centroid_affinity.dictionaries.families import FAMILIES
 
 os.environ.setdefault("SPARSIFY_DISABLE_TRITON", "1")
 WIDTH, ATOMS = 12, 48
@@ -196,7 +196,7 @@ def test_ours_runs_in_sae_lens(lens, tmp_path, kind):
 def test_ours_runs_in_sparsify(sparsify, tmp_path, kind):
     x, options = 100 + 30 * X, {"k": 4, "steps": 100, "device": "cpu"}
     if kind == "transcoder":
-        ours = fit_family(FAMILIES["topk"], x, 50 * X.sin(), **options)
+        ours = ca.fit_transcoder(x, 50 * X.sin(), **options)
     else:
         ours = ca.fit_sae(x, kind, **options)
     theirs = sparsify.SparseCoder.load_from_disk(ca.export_dictionary(ours, tmp_path, "sparsify"))
