@@ -13,6 +13,7 @@ from typing import TypeAlias
 import torch
 
 from .errors import InputError, check_choice, check_count
+from .kernels import cpu_has_bfloat16
 
 # %% auto #0
 __all__ = []
@@ -55,8 +56,6 @@ def check_memory(needed: float, device: torch.device, work: str, remedy: str) ->
 
 # %% ../../nbs/0_core/002_devices.ipynb #4218531b
 def _has_bfloat16(device: torch.device) -> bool:
-    from centroid_affinity.core.kernels import cpu_has_bfloat16  # which imports this module
-
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     return cpu_has_bfloat16()

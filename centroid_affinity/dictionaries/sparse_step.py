@@ -20,11 +20,6 @@ from ..core.kernels import affine
 __all__ = []
 
 # %% ../../nbs/4_dictionaries/440_sparse_step.ipynb #ad78ab72
-def ascending(keys: Tensor) -> Tensor:
-    """`keys`, sorted."""
-    return keys.sort().values
-
-
 @dataclass(frozen=True)
 class Pattern:
     """The `row` and `atom` of each active entry of an `[n_rows, n_atoms]` matrix Z, by row."""

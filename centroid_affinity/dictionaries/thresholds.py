@@ -17,7 +17,6 @@ from ..core.kernels import affine
 from .autoencoder import Batch, LinearEncoder, sparse_loss
 from centroid_affinity.dictionaries.sparse_step import (
     Pattern,
-    ascending,
     largest,
     per_atom,
     sparse_linear,
@@ -59,14 +58,14 @@ class Thresholded(LinearEncoder):
 def _top_places(flat: Tensor, count: int) -> Tensor:
     """Where the `count` largest numbers are, in ascending order."""
     if not flat.is_cpu or flat.dtype == torch.bfloat16:
-        return ascending(largest(flat[None], count)[1][0])
+        return largest(flat[None], count)[1][0].sort().values
     # A CPU's topk gives one long row one thread and no vector instructions. NumPy has the latter.
     size = math.isqrt(len(flat) // count)
     peaks = flat[: len(flat) // size * size].view(size, -1).amax(0).numpy(force=True)
     floor = np.partition(peaks, -count)[-count]  # at least `count` numbers reach this
     places = np.flatnonzero(~(flat.numpy(force=True) < floor))
     best = np.argpartition(flat.numpy(force=True)[places], -count)[-count:]
-    return ascending(torch.from_numpy(places[best]))
+    return torch.from_numpy(places[best]).sort().values
 
 
 def _batch_top(margins: Tensor, per_row: int, batch: Batch) -> tuple[Tensor, Pattern, Tensor]:

@@ -228,7 +228,7 @@ def _is_higher(values: pd.DataFrame, name: str) -> Any:
     classes = values.index.get_level_values("class")
     parts = values[classes == name], values[classes != name]
     stats = [value for part in parts for value in (part.mean(), part.std() + 1e-9, part.count())]
-    p = ttest_ind_from_stats(*stats, equal_var=False, alternative="greater").pvalue
+    p = ttest_ind_from_stats(*np.array(stats, float), equal_var=False, alternative="greater").pvalue
     return p * values.shape[1] * classes.nunique() <= 0.05
 
 

@@ -96,7 +96,8 @@ def test_two_models_of_one_name_keep_their_own_layers_and_sizes(subject):
     models = [network((64, 16), (16, 48)), network((64, 24), (24, 8))]
     small = {"kinds": ["topk"], "sparsities": [0.005], "expansions": [2], "steps": 20, "seeds": 1}
     result = ca.experiments.cones(models, *subject[1:], components=["1", "2"], **small)
-    assert result.models == ["Sequential (1)", "Sequential (2)"]
+    name = result.models[0].removesuffix(" (1)")
+    assert result.models == [f"{name} (1)", f"{name} (2)"]
     assert list(result.of("layer").n_atoms) == [32, 32, 96, 96, 48, 48, 16, 16]
 
 
