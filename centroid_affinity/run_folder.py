@@ -140,6 +140,12 @@ def _copy_cells(source: Path, target: Path) -> None:
         shutil.copyfile(cell, make_folder(target / _CELLS) / cell.name)
 
 
+def _empty(staging: Path, folder: Path) -> None:
+    _copy_cells(staging, folder)
+    shutil.rmtree(staging)
+    staging.mkdir()
+
+
 def _seal(staging: Path, shorten: Callable[[str], str]) -> dict[str, str]:
     """Take the local paths out of the staged files, and return their checksums by name."""
     paths = [path for path in sorted(staging.rglob("*")) if path.is_file()]
@@ -186,9 +192,8 @@ class RunFolder:
         _check_room(paths, _earlier_run(self.folder, self.report, self.overwrite), self.overwrite)
         make_folder(self.folder)
         self._lock = _locked(make_folder(self.staging).with_name("lock"))
-        _copy_cells(self.staging, self.folder)  # those of a run that was killed
-        shutil.rmtree(self.staging)
-        _copy_cells(self.folder, make_folder(self.staging))
+        _empty(self.staging, self.folder)  # a killed run may have left cells there
+        _copy_cells(self.folder, self.staging)
 
     def publish(self) -> None:
         """Replace the earlier run with the staged files, and end the run."""
@@ -205,6 +210,7 @@ class RunFolder:
         record = json.loads((self.staging / RECORD).read_bytes())
         write_json(self.staging / RECORD, record | {"files": self._published})
         _uninterrupted(_swap, self.staging, self.folder, staged, outdated)
+        _empty(self.staging, self.folder)
         self.close()
 
     def close(self) -> None:

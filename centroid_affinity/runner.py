@@ -6,9 +6,7 @@
 from __future__ import annotations
 
 import asyncio
-import html
 import logging
-import re
 import sys
 import tempfile
 import warnings
@@ -20,7 +18,7 @@ from typing import Any
 
 from .core import errors
 from .core.files import PathLike, write_atomically
-from .core.html import STYLE, render
+from .core.html import STYLE, page_html
 from .parameters import checked_parameters, parameters_of, read_report
 from .record import UNDER_RUNNER
 from .run_folder import RunFolder, forget_failures, keep_failure
@@ -29,16 +27,6 @@ from .run_folder import RunFolder, forget_failures, keep_failure
 __all__ = ['run_report']
 
 # %% ../nbs/package/08_runner.ipynb #bab9eec7
-_PAGE = """<!doctype html>
-<html lang="en"><head><meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>{{ title }}</title>
-<style>body { margin: 0; color: #1c232b; background: white }
-main { max-width: 58em; margin: auto; padding: 2.5em 1.2em 4em }{{ style | safe }}</style>
-</head><body><main class="ca">{{ body | safe }}</main></body></html>
-"""
-
-
 def _pieces(notebook: Any) -> Iterator[str]:
     import mistune
 
@@ -52,10 +40,7 @@ def _pieces(notebook: Any) -> Iterator[str]:
 
 def page_of(notebook: Any) -> str:
     """An executed notebook as one self-contained HTML page, titled by its first heading."""
-    body = "\n".join(_pieces(notebook))
-    heading = re.search("<h1>(.*?)</h1>", body)
-    title = html.unescape(heading[1]) if heading else "Report"
-    return render(_PAGE, title=title, style=STYLE, body=body).markup
+    return page_html("\n".join(_pieces(notebook)))
 
 # %% ../nbs/package/08_runner.ipynb #7e87d1ad
 def _kernel_manager(sockets: str, cleanup: ExitStack) -> Any:

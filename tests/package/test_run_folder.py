@@ -187,6 +187,7 @@ def test_the_last_cell_may_run_twice(tmp_path):
     report.save_table("walks", pd.DataFrame({"a": [1]}))
     for n in (1, 2):
         report.save_table("paths", pd.DataFrame({"a": [n]}))
+        shutil.copytree(STORED / "sae-topk", report.out / "sae")  # needs the name to be free
         report.finish({})
     assert [pd.read_csv(tmp_path / f"{name}.csv").a[0] for name in ("walks", "paths")] == [1, 2]
     run("mnist", tmp_path)
