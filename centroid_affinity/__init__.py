@@ -57,6 +57,8 @@ from .data.digits import digit_concepts, digits
 from .data.downloads import download_imagenette, mnist
 from .data.polygons import Polygon
 from .data.votes import vote_concepts
+
+# %% ../nbs/package/00_package.ipynb #b5c95301
 from .dictionaries.autoencoder import SparseAutoencoder
 from .dictionaries.classical import fit_dictionary
 from centroid_affinity.dictionaries.evaluation import (

@@ -81,7 +81,7 @@ def _how_it_was_made(record: Mapping[str, Any]) -> Html:
     return render(_FACTS, lines=lines)
 
 # %% ../nbs/package/07_record.ipynb #07c664c7
-def _parameters(name: str, namespace: Mapping[str, Any]) -> dict[str, Any]:
+def _given_values(name: str, namespace: Mapping[str, Any]) -> dict[str, Any]:
     # The kernel's history holds the cell that papermill added, with any misspelt name.
     cells = [cell for cell in namespace.get("In", ()) if cell.startswith("# Parameters\n")]
     lines = [line for cell in cells for line in ast.parse(cell).body]
@@ -108,7 +108,7 @@ class Report:
 
     def __init__(self, name: str, namespace: MutableMapping[str, Any]) -> None:
         self.name, self._started = name, time.monotonic()
-        self.parameters = _parameters(name, namespace)
+        self.parameters = _given_values(name, namespace)
         self._device = pick_device(self.parameters["device"])
         overwrite = _OVERWRITE.convert(namespace.get("overwrite", False))
         self._run = RunFolder(name, self.parameters, overwrite)
