@@ -21,6 +21,8 @@ test: .venv/.installed-dev  ## lint, type-check, and run every notebook and test
 quick: .venv/.installed-dev  ## the tests marked quick, which take about a minute
 	$(BIN)/pytest -n 2 --dist worksteal -m quick tests/package
 
+# uv compiles nothing, so let Python keep what it compiles.
+oldest: export PYTHONDONTWRITEBYTECODE :=
 oldest: .venv-oldest/.installed  ## the audit and the quick tests, on the lowest versions allowed
 	$(OLDEST)/centroid-affinity report audit -o .venv-oldest/audit
 	$(OLDEST)/pytest -n 2 --dist worksteal -m quick tests/package

@@ -16,7 +16,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
 
 # `make quick` collects only tests/package: the lessons up to the audit, and files and names.
 QUICK = [
-    r"test_notebooks.py::test_notebook\[[0-7]\d\d_",
+    r"test_notebooks.py::test_notebook\[([0-6]\d\d|701)_",
     r"test_(public_api|stored|run_folder).py",
     r"test_structure.py::(?!test_the_readme)",
 ]

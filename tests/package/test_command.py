@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -222,6 +223,17 @@ def test_extract_and_train_under_torchrun(home):
     one, two = (ca.load(f"{folder}/rows")["centroids"].tensor() for folder in ("one", "two"))
     assert len(one) == 80 and one.equal(two)
     assert (ca.load("one/sae").atoms - ca.load("two/sae").atoms).abs().max() < 1e-4
+
+
+def test_finished_work_is_replaced_only_with_the_flag(home, capsys):
+    shutil.copytree("mes photos", "autres", ignore=shutil.ignore_patterns("0.png"))
+    extract = ["extract", "nets:build", "-o", "rows", "--component", "1:3"]
+    train = ["train", "rows", "-o", "sae", "--steps", "5", "--k"]
+    for job, first, second in ((extract, "mes photos", "autres"), (train, "2", "3")):
+        assert main([*job, first]) == 0
+        assert main([*job, second]) == 1 and "--overwrite" in capsys.readouterr().err
+        assert main([*job, second, "--overwrite"]) == 0
+    assert ca.load("sae").k == 3
 
 
 def test_the_device_check_runs_on_a_cpu(capsys):
