@@ -12,6 +12,8 @@ __all__ = ['Html', 'Report', 'audit_alignment', 'audit_calibration', 'audit_expl
            'mnist_walks', 'polygons_figure', 'polygons_summary', 'polygons_table', 'sweep_summary', 'table']
 
 # %% ../nbs/package/02_pages.ipynb #a1293c25
+from typing import TYPE_CHECKING
+
 from centroid_affinity.auditing.audit_page import (
     audit_alignment,
     audit_calibration,
@@ -21,7 +23,6 @@ from centroid_affinity.auditing.audit_page import (
 )
 from .auditing.explorer import audit_explorer
 from .auditing.sweep_page import sweep_summary
-from .benchmarks.suite import benchmarks_summary, benchmarks_table
 from .core.html import Html, claims, figure, heading, table
 from .experiments.bias_experiment import bias_atoms, bias_maps, bias_summary
 from centroid_affinity.experiments.bottleneck_page import (
@@ -66,3 +67,15 @@ _all_ = [
     "table",
 ]
 # fmt: on
+
+# %% ../nbs/package/02_pages.ipynb #eab72aa9
+if TYPE_CHECKING:
+    from centroid_affinity.benchmarks.suite import benchmarks_summary, benchmarks_table
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in ("benchmarks_summary", "benchmarks_table"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from centroid_affinity.benchmarks import suite
+
+        return getattr(suite, name)

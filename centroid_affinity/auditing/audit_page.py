@@ -45,7 +45,7 @@ def _clipped(name: object) -> str:
 def calibration(table: pd.DataFrame, *, ax: Axes | None = None, colour: str = "C0") -> Axes:
     """Some rows of `calibrate`'s `table`: each observed score, in `colour`, beside the nulls.
 
-    A null is drawn as its median, with one standard deviation to either side.
+    It draws on `ax`. A null is its median, with one standard deviation to either side.
     """
     ax, places = axes(ax, 5, 1.2 + 0.3 * len(table)), range(len(table))
     for shift, (null, (marker, shade)) in zip((-0.2, 0, 0.2), _MARKERS.items(), strict=True):
@@ -63,7 +63,7 @@ def calibration(table: pd.DataFrame, *, ax: Axes | None = None, colour: str = "C
 def audit(result: Audit, space: str, *, ax: Axes | None = None) -> Axes:
     """How a small cone of atoms follows each concept in one `space` of `result`, beside the nulls.
 
-    It draws the first 20 concepts of the page's table.
+    It draws the first 20 concepts of the page's table, on `ax`.
     """
     check_choice("space", space, result.spaces)
     shown = _ranking(result)[:_MOST_PLOTTED]

@@ -84,7 +84,7 @@ def sweep(
 ) -> Axes:
     """A `metric` of a sweep's `table` at each value of `setting`, with a line for each `by`.
 
-    Bars span a standard deviation over the seeds.
+    It draws on `ax`. Bars span a standard deviation over the seeds.
     """
     for name, column in (("setting", setting), ("metric", metric), ("by", by)):
         check_choice(name, column, list(table.columns))

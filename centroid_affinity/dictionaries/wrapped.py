@@ -181,8 +181,8 @@ def as_dictionary(
     """An `sae` from SAELens, sparsify or overcomplete, or `atoms` and `encode`, as a `Dictionary`.
 
     `atoms` is `[atoms, d]`. `encode` maps a float32 `[n, d]` tensor, on the atoms' device, to
-    `[n, atoms]` codes, and a row is rebuilt as `codes @ atoms + offset`. If codes can be negative,
-    `signed=True` appends each atom's opposite.
+    `[n, atoms]` codes, and a row is rebuilt as `codes @ atoms` plus `offset`. If codes can be
+    negative, `signed=True` appends each atom's opposite.
     """
     with own_modes(grad=False):
         if sae is None and atoms is not None and encode is not None:

@@ -184,7 +184,7 @@ def concept_histograms(result: BiasResult, *, ax: Axes | None = None) -> Axes:
     """Each class's share of rows for the 20 commonest concepts in `result`.
 
     Bars span a standard error over images. Of many classes, it draws the eight that differ most
-    from the average class.
+    from the average class, on `ax`.
     """
     groups = result.images.groupby(level="class")
     means, errors = groups.mean(), groups.sem().fillna(0)
@@ -210,7 +210,7 @@ def concept_histograms(result: BiasResult, *, ax: Axes | None = None) -> Axes:
 
 
 def atom_map(result: BiasResult, concept: str, *, ax: Axes | None = None) -> Axes:
-    """The UMAP of the atoms in `result`, coloured by their correlation with one `concept`."""
+    """Draw on `ax` the UMAP of the atoms in `result`, coloured by one `concept`."""
     check_choice("concept", concept, result.cbm.names)
     if "x" not in result.atoms:
         raise InputError("This result has no map. Install umap-learn, and leave umap=True.")

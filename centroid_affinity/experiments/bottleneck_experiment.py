@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from ..auditing.subject import Concepts, noting, open_subject
+from ..auditing.subject import Concepts, Subject, noting, open_subject
 from ..concepts.bottleneck import ConceptBottleneck
 from centroid_affinity.concepts.interventions import (
     ORDERS,
@@ -208,6 +208,16 @@ class BottlenecksResult(Result):
     def __repr__(self) -> str:
         return f"A linear probe: {self.probe_accuracy:.3f}\n{self.to_frame().round(3)}"
 
+# %% ../../nbs/8_experiments/840_bottleneck_experiment.ipynb #86c86e27
+def _table_of(subject: Subject, concepts: Any, words: Any) -> tuple[Targets | None, dict[str, Any]]:
+    """The concepts' labels and the setting. The classes would teach nothing as a table."""
+    cub = subject.job.data.cub
+    if concepts is not None or (cub and (cub / "attributes").is_dir()):
+        return subject.targets, subject.setting
+    if words is None:
+        raise InputError("Give concepts (a table), words (a list), or both.")
+    return None, {k: v for k, v in subject.setting.items() if not k.startswith("concepts")}
+
 # %% ../../nbs/8_experiments/840_bottleneck_experiment.ipynb #dfe5a2a6
 def bottlenecks(
     model: nn.Module | PathLike,
@@ -246,19 +256,8 @@ def bottlenecks(
     request = Request(component, space, TokenChoice(seed=seed), None, transform, precision)
     asked = Concepts(concepts, key, columns, word_model)
     subject = open_subject(model, data, asked, request, device, folder)
-    job, targets, setting, notes = (
-        subject.job,
-        subject.targets,
-        subject.setting,
-        notes + subject.notes,
-    )
-    has_table = concepts is not None or bool(
-        job.data.cub and (job.data.cub / "attributes").is_dir()
-    )
-    if not has_table and listed is None:
-        raise InputError("Give concepts (a table), words (a list), or both.")
-    if not has_table:  # the classes stand in for a table, and would teach nothing here
-        del setting["concepts"], setting["concepts_from"]
+    job, notes = subject.job, notes + subject.notes
+    targets, setting = _table_of(subject, concepts, listed)
     with noting(notes):
         if listed:
             is_own = not isinstance(model, nn.Module) and os.fspath(model) == os.fspath(word_model)
@@ -268,7 +267,7 @@ def bottlenecks(
         rows = job.run(folder)[space]
         train, test = (rows[rows.labels >= 0].split(name) for name in ("train", "held_out"))
         common: dict[str, Any] = {"steps": steps, "device": job.device, "seed": seed}
-        variants = _from_labels(train, test, targets, **common) if has_table else {}
+        variants = _from_labels(train, test, targets, **common) if targets else {}
         variants |= _from_words(train, test, found, **common) if listed else {}
         probe = probe_accuracy(train, train.labels, test, test.labels)
     setting |= {"component": rows.source["component"], "space": space}
