@@ -45,6 +45,7 @@ from centroid_affinity.core.errors import (
 )
 from centroid_affinity.core.files import (
     PathLike,
+    check_overwrite,
     fingerprint,
     make_folder,
     write_table,
@@ -239,6 +240,13 @@ def _components(cells: Sequence[Cell]) -> list[str | None]:
     return components
 
 
+def _foreign_table(out: PathLike | None) -> list[Path]:
+    """A `sweep.csv` that is not a sweep's. Replacing one of ours loses nothing: its cells stay."""
+    header = ",".join(["model", *(field.name for field in fields(Cell))]).encode()
+    present = [] if out is None else Path(out).expanduser().glob("sweep.csv")
+    return [path for path in present if header not in path.read_bytes()[:200]]
+
+
 def _placed(cells: Sequence[Cell], sites: Mapping[str | None, str | None]) -> list[Cell]:
     """The cells with their components' full names. The embedding has none, and runs once."""
     named = (
@@ -300,6 +308,7 @@ def sweep(
     seed: int = 0,
     cache: PathLike | None = None,
     out: PathLike | None = None,
+    overwrite: bool = False,
 ) -> pd.DataFrame:
     """Train and measure an SAE for each combination in `grid`, such as `{"k": [4, 8]}`.
 
@@ -307,7 +316,8 @@ def sweep(
     The table has a row for each cell, with how many concepts are `encoded` and `found`, and then
     the audit's scores. `nulls` is "codes", "all" or "none", which leaves `found` out. A metric that
     was held against them has columns ending in `_isotropic`, `_covariance` and `_rows`. `out` keeps
-    the finished cells, `sweep.csv`, and the features unless `cache` does.
+    the finished cells, `sweep.csv`, and the features unless `cache` does. A `sweep.csv` that no
+    sweep wrote is replaced only with `overwrite`.
 
     `model`, `data`, `concepts`, `key`, `columns`, `tokens`, `tokens_per_sample`, `direction`,
     `sharpness`, `transform`, `word_model`, `l1`, `precision`, `device` and `seed` are as in
@@ -315,10 +325,11 @@ def sweep(
     """
     check_choice("nulls", nulls, ["codes", "all", "none"])
     l1, cells = check_number("l1", l1, zero=True), cells_of(grid, seed=seed)
-    components = _components(cells)
-    spaces, choice = [cell.space for cell in cells], TokenChoice(tokens, tokens_per_sample, seed)
+    components, spaces = _components(cells), [cell.space for cell in cells]
+    choice = TokenChoice(tokens, tokens_per_sample, seed)
     named: Any = components if components[0] else None
     request = Request(named, spaces, choice, direction, transform, precision, sharpness)
+    check_overwrite(_foreign_table(out), overwrite)
     cache = cache or (out and Path(out).expanduser() / "features")
     asked = Concepts(concepts, key, columns, word_model)
     subject = open_subject(model, data, asked, request, device, cache, needs_classes=False)

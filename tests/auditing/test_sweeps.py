@@ -87,6 +87,16 @@ def test_a_bad_grid_is_refused_at_once(subject, tmp_path, grid, message):
     assert not (tmp_path / "out").exists()
 
 
+def test_a_table_of_the_users_is_not_replaced(subject, tmp_path):
+    (tmp_path / "sweep.csv").write_text("mine")
+    options = {"grid": {"component": "mlp", "steps": 5}, "nulls": "none", "out": tmp_path}
+    with pytest.raises(ca.InputError, match="overwrite=True"):
+        ca.sweep(*subject, **options)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+    ca.sweep(*subject, **options, overwrite=True)
+    assert len(pd.read_csv(tmp_path / "sweep.csv")) == 1
+
+
 def test_two_models_of_one_name_keep_their_own_layers_and_sizes(subject):
     def network(*widths):
         torch.manual_seed(0)
