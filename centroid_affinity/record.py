@@ -119,14 +119,20 @@ class Report:
         if "cache" in self.parameters:
             namespace["cache"] = str(self._run.cache)
 
-    def subject(self, model: Any, data: Any, concepts: Any, component: Any) -> tuple[Any, ...]:
-        """`model`, `data`, `concepts` and `component`, or with no model the embedded digits'."""
+    def subject(
+        self, model: Any, data: Any, concepts: Any, component: Any, *, marked: bool = False
+    ) -> tuple[Any, ...]:
+        """`model`, `data`, `concepts` and `component`, or with no model the embedded digits'.
+
+        With `marked`, those are the digits with painted marks.
+        """
         if (model is None) != (data is None):
             raise InputError("Set both model and data, or neither to use the embedded digits.")
         if model is not None:
             return model, data, concepts, component
-        network = digit_network(seed=self.parameters["seed"])
-        return network, digits(), concepts or digit_concepts(), component or "mlp"
+        network = digit_network(marked=marked, seed=self.parameters["seed"])
+        table = concepts or digit_concepts(marked=marked)
+        return network, digits(marked=marked), table, component or "mlp"
 
     def save_table(self, name: str, frame: pd.DataFrame) -> Path:
         """Write the DataFrame `frame`, without its index, to a CSV file called `name` in `out`."""

@@ -12,7 +12,8 @@ from torch import nn
 
 from .findings import Audit
 from .one_space import SpaceAudit, audit_space
-from .subject import Concepts, Subject, noting, open_subject
+from .subject import Concepts, Split, Subject, noting, open_subject
+from ..cones.encoded import independent
 from ..core.devices import Device
 from ..core.errors import check_choice, check_number
 from ..core.files import PathLike
@@ -57,6 +58,10 @@ def _audited(subject: Subject, options: dict[str, Any], l1: float) -> Audit:
         }
     notes = [*subject.notes, *dict.fromkeys(_few_rows(features, found))]
     setting = subject.setting | _described(features)
+    train, test = (
+        Split.of(features[features.spaces[0]], s, targets) for s in ("train", "held_out")
+    )
+    setting["independent_images"] = len(independent(train.rows, test.rows, job.seed))
     setting["chosen"] = [name for name in ("expansion", "k") if options[name] is None]
     setting["directed"] = job.direction is not None and "centroids" in features
     return Audit(found, features, setting, notes, job, targets)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
 
 from .explorer import audit_explorer, standing
-from .findings import Audit
+from .findings import Audit, has_class_scores
 from .sizes import ROWS_PER_ATOM
 from ..core.errors import check_choice
 from ..core.html import Html, asset, figure, render
@@ -29,6 +29,7 @@ _MARKERS = {
     "rows": ("s", "0.1"),
 }
 _MOST_PLOTTED = 20
+_STANDINGS = dict(enumerate(["not encoded", "cannot tell", "encoded", "found"]))
 
 
 def _ranking(result: Audit) -> pd.Index:
@@ -67,7 +68,12 @@ def audit(result: Audit, space: str, *, ax: Axes | None = None) -> Axes:
     """
     check_choice("space", space, result.spaces)
     shown = _ranking(result)[:_MOST_PLOTTED]
-    ax = calibration(result[space].concepts.loc[shown], ax=ax, colour=COLOURS[space])
+    table = result[space].concepts.loc[shown]
+    ax, words = calibration(table, ax=ax, colour=COLOURS[space]), standing(table).map(_STANDINGS)
+    beside = ax.secondary_yaxis("right")
+    beside.set_yticks(range(len(table)), words, size=8, color="0.35")
+    beside.tick_params(length=0)
+    beside.spines[:].set_visible(False)
     ax.set(title=space.capitalize(), xlim=(min(0, ax.dataLim.x0) - 0.03, 1.03))
     ax.set_xlabel("correlation with held-out labels")
     return ax
@@ -162,6 +168,7 @@ def audit_summary(result: Audit) -> Html:
         meanings=_SPACES,
         lines=lines,
         held_out=result.setting["held_out_images"],
+        independent=result.setting["independent_images"],
         notes=result.notes,
         findings=findings,
         facts=_facts(result),
@@ -216,8 +223,10 @@ _NULLS = """
 
 
 def _table(template: str, result: Audit, keys: list[str]) -> Html:
-    first = next(iter(result.spaces.values()))
-    lines = {key: METRICS[key] for key in keys if key in first.scores | first.trained}
+    known = [space.scores | space.trained for space in result.spaces.values()]
+    lines = {key: METRICS[key] for key in keys if all(key in scores for scores in known)}
+    if not has_class_scores(result.spaces):
+        lines.pop("cbm_accuracy", None)
     return (
         render(template, spaces=result.spaces, lines=lines, nulls=_MARKERS) if lines else Html("")
     )
@@ -242,12 +251,13 @@ def _figure(result: Audit) -> Html:
     import matplotlib.pyplot as plt
 
     n, m = len(result.spaces), min(result.setting["concepts"], _MOST_PLOTTED)
-    size = 2.2 + 3.2 * n, 1.8 + 0.28 * m
+    size = 2 + 3.7 * n, 1.8 + 0.28 * m
     fig, grid = plt.subplots(1, n, figsize=size, sharey=True, squeeze=False, layout="constrained")
     for ax, space in zip(grid[0], result.spaces, strict=True):
         audit(result, space, ax=ax)
     which = "each concept" if m == result.setting["concepts"] else f"the table's first {m} concepts"
     caption = f"The small cone of {which}, beside each null's median ± one standard deviation."
+    caption += " Luck alone often goes further than those bars."
     return figure(fig, caption)
 
 # %% ../../nbs/7_auditing/705_audit_page.ipynb #025e1177

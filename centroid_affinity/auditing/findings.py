@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .one_space import SpaceAudit
+from ..cones.encoded import WITHIN
 from ..core.errors import check_choice
 from centroid_affinity.core.files import (
     PathLike,
@@ -39,7 +40,7 @@ def _tally(concepts: pd.DataFrame) -> tuple[int, int]:
 
 def answer(tables: Mapping[str, pd.DataFrame]) -> str:
     """One plain sentence for each space's table of verdicts."""
-    (_, first), *others = tables.items()
+    first, *others = tables.values()
     (encoded, found), n, unknown = _tally(first), len(first), int(first.encoded.isna().sum())
     concepts = f"{n:,} concept" + "s" * (n > 1)
     if unknown == n:
@@ -48,10 +49,13 @@ def answer(tables: Mapping[str, pd.DataFrame]) -> str:
     if encoded:
         stand = "stand" if found > 1 else "stands"
         text += f", and {found or 'none'} of those {stand} out without the help of labels"
-    for name, table in others:
-        if (counts := _tally(table)) != (encoded, found):
-            text += " (in its {}, another view of it, {} and {})".format(name, *counts)
-    return text + (f"; for {unknown:,} more, the data cannot tell." if unknown else ".")
+    if unknown:
+        text += f"; for {unknown:,} more, the data cannot tell"
+    if differing := [counts for counts in map(_tally, others) if counts != (encoded, found)]:
+        text += "; in other features of it, that is " + ", or ".join(
+            "{} and {}".format(*counts) for counts in differing
+        )
+    return text + "."
 
 # %% ../../nbs/7_auditing/704_findings.ipynb #139ee174
 _Spaces = Mapping[str, SpaceAudit]
@@ -91,16 +95,23 @@ def _comparison(spaces: _Spaces) -> list[_Finding]:
     return [
         (
             f"The centroids' atoms follow the concepts {verdict} the activations' atoms.",
-            f"Of the concepts, {both.sum():,} are encoded in both. A few atoms correlate with each "
+            f"Over the concepts that are encoded in both ({both.sum():,}), a few atoms correlate "
             f"at {ours:z.2f} against {theirs:z.2f} on average, from one training run.",
         )
     ]
 
 # %% ../../nbs/7_auditing/704_findings.ipynb #1d94fdd2
+def has_class_scores(spaces: _Spaces) -> bool:
+    """Whether to speak of the class from the concepts, which needs one of them to be encoded."""
+    return all(space.scores and space.concepts.encoded.any() for space in spaces.values())
+
+
 def _accuracies(spaces: _Spaces, n_held_out: int) -> list[_Finding]:
-    first = next(iter(spaces.values())).scores
-    if not first:
+    if not has_class_scores(spaces):
         return []
+    space = next(iter(spaces.values()))
+    first, is_by_class = space.scores, (space.concepts.shuffled != WITHIN).any()
+    caveat = " Labels by class can spell out the class, whatever they mean." * int(is_by_class)
     smoothed = (first["cbm_accuracy"] * n_held_out + 2) / (n_held_out + 4)  # Agresti and Coull
     noise = 196 * math.sqrt(smoothed * (1 - smoothed) / (n_held_out + 4))
     concepts = _each(spaces, lambda space: f"{space.scores['cbm_accuracy']:.1%}")
@@ -108,8 +119,8 @@ def _accuracies(spaces: _Spaces, n_held_out: int) -> list[_Finding]:
     return [
         (
             f"From the concepts alone, the class is guessed right {concepts}.",
-            f"Always guessing the commonest class gives {first['majority_accuracy']:.1%}, and all "
-            f"the features give {features}. Each figure is uncertain by about {noise:.1f} points.",
+            f"That is uncertain by about {noise:.1f} points.{caveat} Always guessing the commonest "
+            f"class gives {first['majority_accuracy']:.1%}, and all the features give {features}.",
         )
     ]
 

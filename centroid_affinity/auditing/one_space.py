@@ -19,9 +19,11 @@ from ..concepts.interventions import score_concept
 from ..concepts.variants import fit_cbm
 from ..cones.alignment import Alignment, Reference, warn_if_saturated
 from ..cones.calibration import by_metric, cone_columns, draw_chance, measure
+from ..cones.code_metrics import ConstantCodesError
 from ..cones.encoded import Array, mean_rows
 from ..cones.found import Choice, atom_correlations, null_scores, verdict_table
 from ..cones.nulls import Nulls
+from ..core.errors import warn
 from ..core.results import Result
 from ..core.rows import Rows
 from ..data.joining import Targets
@@ -95,12 +97,13 @@ def mean_scores(scores: Array) -> dict[str, float]:
 
 
 def _r2_labels(sae: SparseAutoencoder, test: Split, device: torch.device, seed: int) -> float:
-    """Held-out R² against the labels, or NaN if they are the same for all held-out images."""
+    """Held-out R² against the labels, or NaN if they or the codes never vary there."""
     rows = test.measured(seed)
-    if not test.targets.varying(rows.sample).any():
+    try:
+        labels = Reference(test.targets.of(rows.sample), rows, [], 0, device, seed)
+        return labels.compare_codes(sae)[0].scores["r2_held_out"]
+    except ConstantCodesError:
         return float("nan")
-    labels = Reference(test.targets.of(rows.sample), rows, [], 0, device, seed)
-    return labels.compare_codes(sae)[0].scores["r2_held_out"]
 
 
 def sae_scores(
@@ -224,8 +227,14 @@ def audit_space(
     untrained = sae_scores(blank, tests.choose(blank), train, test, seed)
     tables = pd.DataFrame(), concepts, best, cones, atoms
     space = SpaceAudit(sae, None, {}, trained, untrained, {}, *tables)
-    if train.has_classes:
-        space = _with_bottleneck(
-            space, blank, nulls, (train, test), l1=l1, device=device, seed=seed
+    try:
+        if train.has_classes:
+            space = _with_bottleneck(
+                space, blank, nulls, (train, test), l1=l1, device=device, seed=seed
+            )
+    except ConstantCodesError:
+        warn(
+            f"On the {rows.source['space']}, the atoms or the bottleneck treat all held-out images "
+            "alike, so the cones paper's metrics are left out. More images may mend that."
         )
     return replace(space, sae=sae.cpu())

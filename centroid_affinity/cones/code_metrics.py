@@ -73,6 +73,10 @@ def presence_threshold(source: Dictionary | Tensor) -> float:
     return getattr(source, "presence_threshold", 0.5 if is_probability else 0.0)
 
 
+class ConstantCodesError(InputError):
+    """Codes that never vary, so that none of these metrics is defined."""
+
+
 _KEPT = 2**24  # numbers
 
 
@@ -125,7 +129,9 @@ class Codes:
         self.sparse = kept.table() if kept else None
         self.varies, self.usually_on = high - low > 1e-6 * high, max(1, round(on / len(rows)))
         if not self.varies.any():
-            raise InputError(f"The {name}'s codes are the same for every row of x. Check x.")
+            raise ConstantCodesError(
+                f"The {name}'s codes are the same for every row of x. Check x."
+            )
 
     def at(self, index: Tensor) -> Tensor:
         if isinstance(self.source, Tensor):

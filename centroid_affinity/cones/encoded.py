@@ -5,6 +5,7 @@
 # %% ../../nbs/5_cones/506_encoded.ipynb #9e58b61f
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -77,11 +78,15 @@ def shuffle_levels(
     if len(high) < 2:
         return np.full(len(names), AMONG_SAMPLES)
     varies, has = (high - low > 1e-6).any().to_numpy(), (high > high.min()).to_numpy()
-    is_class = ~varies & (has.sum(0) == 1)
-    if len(high) == 2:
-        marked = [class_names[c] if 0 <= c < len(class_names) else c for c in high.idxmax()]
-        is_class &= [str(c).casefold() in n.casefold() for c, n in zip(marked, names, strict=True)]
-    is_class &= (has[:, is_class].sum(1) == 1).all()
+    single = ~varies & (has.sum(0) == 1)
+    marked = [class_names[c] if 0 <= c < len(class_names) else c for c in high.index[has.argmax(0)]]
+    is_named = [
+        bool(re.search(rf"(?<![^\W_]){re.escape(str(c))}(?![^\W_])", name, re.IGNORECASE))
+        for c, name in zip(marked, names, strict=True)
+    ]
+    is_class = single & (
+        np.array(is_named) | (len(high) > 2 and (has[:, single].sum(1) == 1).all())
+    )
     return np.where(varies, WITHIN, np.where(is_class, AMONG_SAMPLES, AMONG_CLASSES))
 
 # %% ../../nbs/5_cones/506_encoded.ipynb #24365adb
@@ -252,23 +257,59 @@ def _shuffle_tests(
             results[cohort.columns[which]] = _ranked(scores(which, needed, draw))
     return results
 
+# %% ../../nbs/5_cones/506_encoded.ipynb #375ab1bd
+_NEARLY = "it is nearly the same within each class, so give it by class"
+
+
+def _is_nearly_by_class(labels: Array, classes: Array) -> Array:
+    """Whether six classes or more explain three quarters of each label's variance."""
+    import pandas as pd
+
+    frame = pd.DataFrame(labels, dtype=float)
+    by_class = frame.groupby(classes)
+    nearly = (by_class.var().mean() < frame.var() / 4) & ((by_class.count() > 0).sum() >= 6)
+    return np.asarray(nearly)
+
+
+def _why_untested(levels: Array, is_scored: Array, n_independent: int) -> Array:
+    """For each concept, the reason to give if it gets no verdict."""
+    return np.select(
+        [
+            np.full(len(levels), n_independent < 2),
+            levels == AMONG_CLASSES,
+            is_scored,
+            levels == WITHIN,
+        ],
+        [
+            "too few held-out groups are new to training",
+            "too few classes to tell it from the class",
+            "too few held-out samples differ in it",
+            "it does not vary within a class in each split",
+        ],
+        "its known labels do not vary in each split",
+    )
+
 # %% ../../nbs/5_cones/506_encoded.ipynb #a0657323
 def encoded_table(
-    cohorts: Sequence[Cohort], train: Rows, test: Rows, levels: Array, seed: int
+    cohorts: Sequence[Cohort], train: Labelled, test: Labelled, levels: Array, seed: int
 ) -> pd.DataFrame:
     """A line for each concept: whether it is `encoded`, or the `reason` why that is unknown."""
     import pandas as pd
 
-    features = mean_rows(train).numpy(), mean_rows(test).numpy()
+    features = mean_rows(train.rows).numpy(), mean_rows(test.rows).numpy()
     probe, shuffled, p, least = _shuffle_tests(cohorts, *features, len(levels), seed).T
     # A test that could never pass does not count against the others (Tarone, 1990).
     counted = least <= FALSE_DISCOVERY_RATE
     passed = discoveries(np.where(counted, p, np.nan)) & (probe > 0)
     bar = FALSE_DISCOVERY_RATE * min(1, (passed.sum() + 1) / max(1, counted.sum()))
-    decided = passed | (least <= bar)
-    scarce = np.where(levels == AMONG_CLASSES, "too few classes to tell it from the class", "")
-    reason = np.where(scarce != "", scarce, "too few held-out samples differ in it")
-    reason = np.where(np.isnan(p), "its known labels do not vary in both splits", reason)
+    labels, classes = (
+        np.vstack([train.labels, test.labels]),
+        np.hstack([train.classes, test.classes]),
+    )
+    is_nearly = (levels == WITHIN) & _is_nearly_by_class(labels, classes)
+    decided = passed | ((least <= bar) & ~is_nearly)
+    n_independent = len(independent(train.rows, test.rows, seed))
+    reason = np.where(is_nearly, _NEARLY, _why_untested(levels, ~np.isnan(p), n_independent))
     columns = {"probe": probe, "probe_shuffled": shuffled, "encoded_p": p, "shuffled": levels}
     encoded = pd.Series(passed, dtype="boolean").where(decided)
     return pd.DataFrame({"encoded": encoded, **columns, "reason": np.where(decided, "", reason)})

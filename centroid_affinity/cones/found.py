@@ -171,7 +171,7 @@ class ConceptTests:
 
     @cached_property
     def encoded(self) -> pd.DataFrame:
-        table = encoded_table(self.cohorts, self.train.rows, self.test.rows, self.levels, self.seed)
+        table = encoded_table(self.cohorts, self.train, self.test, self.levels, self.seed)
         return table.set_axis(self.names).rename_axis("concept")
 
     @cached_property

@@ -12,6 +12,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 import centroid_affinity as ca
+from centroid_affinity.dictionaries.autoencoder import TopK
 
 HOSTILE = ["<img src=x onerror=alert(1)>", "</script>$a_b$", "=1+1"]
 CLASSES = ["<b>red", 'green & "co"', "blue's"]
@@ -101,6 +102,25 @@ def test_two_clean_clusters_do_not_leak_through_random_columns():
         data, model = torch.utils.data.TensorDataset(x, y), torch.nn.Sequential(torch.nn.Identity())
         result = ca.audit(model, data, columns, component="0", spaces="activations", steps=20)
         assert result["activations"].scores["cbm_accuracy"] < 0.5 + 3 * 0.05  # 100 are held out
+
+
+def test_random_columns_by_class_get_no_accuracy_on_the_page(marked):
+    columns = pd.DataFrame(np.random.default_rng(0).integers(2, size=(10, 5)), [*"0123456789"])
+    result = ca.audit(*marked[:2], columns, component="mlp", spaces="activations", steps=20)
+    assert not result["activations"].concepts.encoded.any()
+    assert "from the concepts" not in ca.pages.audit_page(result).markup.lower()
+
+
+def test_groups_and_silent_atoms_are_said(model, folder, monkeypatch):
+    paths = sorted(folder.glob("*/*.png"))
+    manifest = pd.DataFrame({"path": paths, "label": [path.parent.name for path in paths]})
+    manifest = manifest.assign(group=manifest.index // 2, path=manifest.path.astype(str))
+    monkeypatch.setattr(TopK, "encode_batch", lambda sae, x: x.new_zeros(len(x), len(sae.atoms)))
+    with pytest.warns(ca.CentroidAffinityWarning, match="metrics are left out"):
+        result = ca.audit(model, manifest, spaces="activations", tokens="mean", k=2, steps=5)
+    half = result.setting["held_out_images"] // 2
+    assert f"Verdicts come from {half} images" in ca.pages.audit_page(result).markup
+    assert not result["activations"].concepts.found.any()
 
 
 def test_concepts_need_no_classes(marked, tmp_path):

@@ -95,6 +95,7 @@ def test_one_concept_is_encoded_among_hundreds_of_coins():
         ([[1, 0], [0, 1]], ["class 0", "class 1"], [True, True]),
         ([[1], [1], [0], [0]], ["furry"], [None]),
         (np.eye(3), ["a", "b", "c"], [True] * 3),
+        (np.eye(4)[:, [0, 1, 1]], ["is 0", "is 1", "has 10 legs"], [True, True, None]),
     ],
 )
 def test_few_classes_cannot_be_told_from_a_concept(by_class, names, expected):
@@ -102,6 +103,16 @@ def test_few_classes_cannot_be_told_from_a_concept(by_class, names, expected):
     table = encoded(x, np.array(by_class)[classes], classes, names)
     assert table.encoded.array.equals(pd.array(expected, "boolean"))
     assert ["too few classes" in reason for reason in table.reason] == [e is None for e in expected]
+
+
+@pytest.mark.parametrize("slips", [1, 12, 50])
+def test_a_trait_with_a_few_slips_is_not_called_absent(slips):
+    x, classes = clusters(draw := np.random.default_rng(0), n=1200, n_classes=30)
+    trait = classes % 2 == 0
+    x[:, 0] += 8 * trait
+    trait[draw.permutation(1200)[:slips]] ^= True
+    line = encoded(x, trait[:, None], classes).iloc[0]
+    assert line.encoded is pd.NA and "give it by class" in line.reason
 
 
 def test_a_label_that_never_varies_when_held_out_cannot_be_judged():
@@ -134,7 +145,8 @@ def test_a_group_that_training_saw_gives_no_evidence():
         [*map(str, range(80))], [-1] * 80, ["train"] * 40 + ["test"] * 40, [], [*range(40)] * 2
     )
     rows, dictionary = replace(as_rows(x), _samples=twice), ca.null_dictionary(x, n_atoms=8, k=2)
-    assert ca.calibrate(dictionary, coins, rows, per_concept=True).encoded.isna().all()
+    table = ca.calibrate(dictionary, coins, rows, per_concept=True)
+    assert table.encoded.isna().all() and table.verdict.str.contains("groups").all()
 
 
 @pytest.mark.parametrize("null", ["isotropic", "covariance", "rows"])
@@ -143,7 +155,9 @@ def test_untrained_dictionaries_find_nothing(null):
     for seed in range(12):
         x, present, _ = mixtures(seed, n=1000)
         train, test = x[:400], x[400:]
-        untrained = ca.null_dictionary(train, null, n_atoms=64, k=3, seed=100 + seed)  # not the data's
+        untrained = ca.null_dictionary(
+            train, null, n_atoms=64, k=3, seed=100 + seed
+        )  # not the data's
         tables.append(
             ca.calibrate(untrained, present[400:, :12], test, per_concept=True, train=train)
         )

@@ -132,4 +132,5 @@ def test_the_readmes_example_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
     exec(example, {})
-    assert "r2_held_out" in capsys.readouterr().out
+    assert re.search(r"painted bar +True.*coin flip +False", capsys.readouterr().out, re.S)
+    assert (tmp_path / "digits/audit.html").is_file()
