@@ -10,9 +10,9 @@ __all__ = ['experiments', 'plots', 'pages', 'audit', 'prompt_attribution', 'spli
            'download_imagenette', 'mnist', 'read_concepts', 'Polygon', 'digit_network', 'embed_words', 'extract',
            'mnist_network', 'polygon_network', 'score_words', 'Features', 'as_dictionary', 'as_transformer', 'evaluate',
            'export_dictionary', 'fit_dictionary', 'fit_sae', 'fit_transcoder', 'pooled_codes', 'probe_accuracy',
-           'stability', 'top_examples', 'Evaluation', 'SparseAutoencoder', 'Stability', 'Transcoder', 'align',
-           'budget_coverage', 'calibrate', 'cone_fit', 'cone_project', 'containment', 'null_dictionary', 'Alignment',
-           'ConeFit', 'evaluate_cbm', 'fit_cbm', 'fit_word_cbm', 'intervention_curve', 'vote_concepts',
+           'stability', 'top_examples', 'Evaluation', 'LinearEncoder', 'SparseAutoencoder', 'Stability', 'Transcoder',
+           'align', 'budget_coverage', 'calibrate', 'cone_fit', 'cone_project', 'containment', 'null_dictionary',
+           'Alignment', 'ConeFit', 'evaluate_cbm', 'fit_cbm', 'fit_word_cbm', 'intervention_curve', 'vote_concepts',
            'BottleneckScores', 'ConceptBottleneck', 'Explanation', 'benchmark', 'load', 'run_report',
            'CentroidAffinityError', 'CentroidAffinityWarning', 'Dictionary', 'FormatError', 'InputError',
            'InputTypeError', 'NotFoundError', 'ReportError', 'Rows']
@@ -59,7 +59,7 @@ from .data.polygons import Polygon
 from .data.votes import vote_concepts
 
 # %% ../nbs/package/00_package.ipynb #b5c95301
-from .dictionaries.autoencoder import SparseAutoencoder
+from .dictionaries.autoencoder import LinearEncoder, SparseAutoencoder
 from .dictionaries.classical import fit_dictionary
 from centroid_affinity.dictionaries.evaluation import (
     Evaluation,
@@ -117,7 +117,7 @@ _all_ = [
     # dictionaries
     "as_dictionary", "as_transformer", "evaluate", "export_dictionary", "fit_dictionary", "fit_sae",
     "fit_transcoder", "pooled_codes", "probe_accuracy", "stability", "top_examples", "Evaluation",
-    "SparseAutoencoder", "Stability", "Transcoder",
+    "LinearEncoder", "SparseAutoencoder", "Stability", "Transcoder",
     # cones
     "align", "budget_coverage", "calibrate", "cone_fit", "cone_project", "containment",
     "null_dictionary", "Alignment", "ConeFit",
