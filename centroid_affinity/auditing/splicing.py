@@ -22,12 +22,12 @@ from centroid_affinity.core.dictionary import (
     check_rows,
     refuse_transcoder,
 )
-from ..core.errors import InputError, check_choice
+from ..core.errors import InputError, check_choice, some
 from ..core.files import PathLike
 from ..core.results import Result
-from ..core.rows import Rows, as_rows
+from ..core.rows import Rows, Samples, as_rows, by_label
 from ..data.sources import Data, Part, open_data
-from ..dictionaries.probes import fit_probe
+from ..dictionaries.probes import fit_probe, relabelled
 from centroid_affinity.features.backbones import (
     Backbone,
     open_backbone,
@@ -93,6 +93,42 @@ def _find_rows(
     check_rows(dictionary, replace(rows, source={**origin, "component": site.name}))
     return site, partial(with_rows, layout=reader.layouts[site, "activations"], choice=choice)
 
+# %% ../../nbs/7_auditing/720_splicing.ipynb #8bc5400f
+Order = dict[int, int]  # each label's output
+
+
+def _output_orders(samples: Samples, width: int) -> list[Order]:
+    """The ways in which `width` outputs could stand for the classes."""
+    names = by_label(samples.classes)
+    rankings = [[*names]]
+    if names and all(name.isdecimal() for name in names.values()):
+        numbers = {label: int(name) for label, name in names.items()}
+        if len(names) < width == max(numbers.values()) + 1:
+            return [numbers]
+        rankings.append(sorted(names, key=numbers.__getitem__))
+    distinct = dict.fromkeys(tuple(ranking) for ranking in rankings if len(ranking) == width)
+    return [{label: output for output, label in enumerate(ranking)} for ranking in distinct]
+
+
+def _fitting_order(orders: list[Order], read: Callable[[Part], Rows], data: Data) -> Order:
+    from scipy.stats import binomtest
+
+    if len(orders) == 1:
+        return orders[0]
+    (text, number), labels = orders, data.samples.labels
+    telling = [n for n, label in enumerate(labels) if text.get(label) != number.get(label)]
+    chosen = telling[:: 1 + len(telling) // 512]
+    guesses = read(Part(data, chosen)).tensor().argmax(1) if chosen else torch.empty(0)
+    right = [int((guesses == torch.tensor([o[labels[n]] for n in chosen])).sum()) for o in orders]
+    if not sum(right) or binomtest(right[0], sum(right)).pvalue > 0.01:
+        raise InputError(
+            f"The classes {some(data.samples.classes)} have one order as text and another as "
+            f"numbers, and the model is right on {right[0]} and {right[1]} of {len(chosen)} "
+            "samples, which does not settle it. Give data as a manifest whose labels are the "
+            "model's outputs, or use readout='probe'."
+        )
+    return text if right[0] > right[1] else number
+
 # %% ../../nbs/7_auditing/720_splicing.ipynb #2f34a606
 def _labelled(data: Data, split: str) -> Part:
     chosen = data.samples.in_split(split) & (torch.tensor(data.samples.labels) >= 0)
@@ -101,12 +137,12 @@ def _labelled(data: Data, split: str) -> Part:
     return Part(data, chosen.nonzero()[:, 0].tolist())
 
 
-def _pick_readout(readout: str, output: Tensor, classes: int) -> str:
-    has_logits = output.shape[1:] == (classes,)
+def _pick_readout(readout: str, output: Tensor, samples: Samples) -> str:
+    has_logits = output.ndim == 2 and bool(_output_orders(samples, output.shape[1]))
     if readout == "logits" and not has_logits:
         raise InputError(
             f"The model's output has shape {[*output.shape[1:]]}, not one score for each of the "
-            f"{classes} classes. Use readout='probe'."
+            f"{len(samples.classes)} classes. Use readout='probe'."
         )
     return readout if readout != "auto" else "logits" if has_logits else "probe"
 
@@ -157,8 +193,9 @@ def spliced_accuracy(
     """The model's accuracy on held-out images, with a component's output rebuilt by `dictionary`.
 
     `component` and `tokens` default to where the dictionary was fitted. `readout` is "logits",
-    "probe", or "auto" for logits if there is one output per class. `model`, `data`, `transform`,
-    `batch_size`, `precision`, `device` and `seed` are as in `extract`.
+    "probe", or "auto" for logits if there is one output per class, or per number up to the highest
+    class. `model`, `data`, `transform`, `batch_size`, `precision`, `device` and `seed` are as in
+    `extract`.
     """
     check_dictionary("dictionary", dictionary)
     check_choice("readout", readout, ["auto", "logits", "probe"])
@@ -171,7 +208,7 @@ def spliced_accuracy(
         prepare = preparer(backbone, transform, images.load(0))
         x = prepare(images.load(0))[None]
         site, changed = _find_rows(replace(backbone, model=net), dictionary, component, tokens, x)
-    readout = _pick_readout(readout, capture(net, x, None).outputs, len(images.samples.classes))
+    readout = _pick_readout(readout, output := capture(net, x, None).outputs, images.samples)
     space, where = ("activations", "") if readout == "logits" else ("embedding", site.name or "")
     options: dict[str, Any] = {"batch_size": batch_size, "precision": precision, "device": device}
 
@@ -180,6 +217,10 @@ def spliced_accuracy(
             space
         ]
 
+    truth = torch.tensor([label for _, label in test.imgs])
+    if readout == "logits":
+        orders = _output_orders(images.samples, output.shape[1])
+        truth = relabelled(truth, _fitting_order(orders, read, images))
     classify = _classifier(readout, read, images)
 
     def guesses(change: Change) -> Tensor:
@@ -187,7 +228,6 @@ def spliced_accuracy(
             return torch.cat([classify(batch) for batch in read(test).batches()])
 
     found = [guesses(change) for change in (torch.clone, dictionary, torch.zeros_like)]
-    truth = torch.tensor([label for _, label in test.imgs])
     original, spliced, zeroed = (float((guess == truth).double().mean()) for guess in found)
     agreement = float((found[0] == found[1]).double().mean())
     return SplicedAccuracy(original, spliced, zeroed, agreement, readout)

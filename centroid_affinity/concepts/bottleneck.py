@@ -24,10 +24,15 @@ from centroid_affinity.core.errors import (
     some,
 )
 from ..core.results import Result
-from ..core.rows import Matrix, Rows, as_rows, gathered, samples_of
+from ..core.rows import Matrix, Rows, as_rows, by_label, gathered, samples_of
 from ..core.style import COLOURS, axes, literal
 from ..data.joining import Targets, join_rows
-from ..dictionaries.probes import check_shared_classes, class_names, match_classes
+from centroid_affinity.dictionaries.probes import (
+    check_shared_classes,
+    class_names,
+    relabelled,
+    shared_labels,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -95,22 +100,25 @@ def indexed_batches(cbm: Dictionary, rows: Rows) -> Iterator[tuple[Tensor, Tenso
         yield torch.arange(start, start + len(x)), x, codes
         start += len(x)
 
-# %% ../../nbs/6_concepts/601_bottleneck.ipynb #22315c33
-def _renumbered(cbm: Dictionary, rows: Rows) -> tuple[Tensor, list[str]]:
-    """Each named training class's number among these rows, and the name of each number."""
-    trained, given = cbm.settings.get("classes", []), rows.classes
-    places = match_classes(trained, given)
-    lacking = [name for name, place in zip(trained, places, strict=True) if place >= len(given)]
-    if len(lacking) == len(trained):
-        return torch.arange(len(trained)), list(trained)
-    return torch.tensor(places), given + lacking
+# %% ../../nbs/6_concepts/601_bottleneck.ipynb #d9f02a59
+def _renumbered(cbm: Dictionary, rows: Rows) -> tuple[dict[int, int], dict[int, str]]:
+    """Each training label's number among these rows if any differs, and each number's name."""
+    names = cbm.settings.get("classes", [])
+    trained = dict(zip(cbm.settings.get("class_labels", range(len(names))), names, strict=True))
+    if not (numbers := shared_labels(trained, given := by_label(rows.classes))):
+        return {}, trained
+    lacking = [label for label in trained if label not in numbers]
+    if all(old == new for old, new in numbers.items()) and not given.keys() & lacking:
+        return {}, dict(sorted((trained | given).items()))
+    numbers |= {label: max(given) + 1 + n for n, label in enumerate(lacking)}
+    return numbers, given | {numbers[label]: trained[label] for label in lacking}
 
 
 def output_labels(cbm: Dictionary, rows: Rows) -> Tensor:
     """The label that each output of `cbm` has among these `rows`."""
     labels = torch.tensor(cbm.settings.get("labels") or range(cbm.settings["n_classes"]))
-    numbers, names = _renumbered(cbm, rows)
-    return numbers[labels] if names else labels
+    numbers = _renumbered(cbm, rows)[0]
+    return relabelled(labels, numbers) if numbers else labels
 
 
 def true_labels(cbm: Dictionary, rows: Rows, labels: Any) -> Tensor:
@@ -119,10 +127,10 @@ def true_labels(cbm: Dictionary, rows: Rows, labels: Any) -> Tensor:
     if names and class_names(rows, values):
         check_shared_classes(cbm.settings["classes"], rows.classes)
         return values
-    highest = len(numbers) - 1 if names else int(output_labels(cbm, rows).max())
+    highest = max(numbers or names or output_labels(cbm, rows).tolist())
     if values.max() > highest:
         raise InputError(f"labels go up to {int(values.max())}, and the model's to {highest}.")
-    return numbers[values] if names else values
+    return relabelled(values, numbers) if numbers else values
 
 # %% ../../nbs/6_concepts/601_bottleneck.ipynb #ce923327
 def _from_mapping(values: Mapping[Any, Any], n: int) -> Targets:
@@ -255,7 +263,7 @@ class ConceptBottleneck(BottleneckLayers):
     def classes_for(self, x: Matrix) -> list[str] | list[int]:
         """The class of each column of `predict_proba` for `x`: its name, or if none its label."""
         rows = as_rows(x)
-        return _renumbered(self, rows)[1] or output_labels(self, rows).tolist()
+        return [*_renumbered(self, rows)[1].values()] or output_labels(self, rows).tolist()
 
     def predict_proba(self, x: Matrix, concepts: Any = None) -> Tensor:
         """The probability of each row of `x` for each class that `classes_for` lists.
@@ -266,7 +274,8 @@ class ConceptBottleneck(BottleneckLayers):
         found = _output_probabilities(self, rows := as_rows(x), concepts)
         if not (names := _renumbered(self, rows)[1]):
             return found
-        columns = output_labels(self, rows).to(rows.device)
+        column_of = {label: column for column, label in enumerate(names)}
+        columns = relabelled(output_labels(self, rows), column_of).to(rows.device)
         return found.new_zeros(len(rows), len(names)).index_copy_(1, columns, found)
 
     def predict(self, x: Matrix, concepts: Any = None) -> Tensor:

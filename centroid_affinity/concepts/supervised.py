@@ -19,7 +19,16 @@ from torch import Tensor, nn
 from .bottleneck import ConceptBottleneck, indexed_batches, zero_layer
 from ..core.devices import Device, generator, own_modes, pick_device
 from ..core.errors import InputError, as_labels, check_count
-from ..core.rows import Matrix, Rows, as_rows, moments, shuffled
+from centroid_affinity.core.rows import (
+    MAX_LABEL,
+    Matrix,
+    NumberedClasses,
+    Rows,
+    as_rows,
+    by_label,
+    moments,
+    shuffled,
+)
 from ..data.joining import Targets
 from ..dictionaries.probes import class_names
 
@@ -35,7 +44,6 @@ _RAW = 4.0  # the joint class layer reads raw probabilities, which vary by about
 _MIN_STEPS = 300
 _OUTLIER = 16  # a column with over 16 times the median variance is scaled down to that
 _SAMPLE = 16_384  # rows that are enough for a mean and a scale
-_MAX_LABEL = 100_000
 
 _Model = TypeVar("_Model", bound=ConceptBottleneck)
 
@@ -65,7 +73,7 @@ class TrainingData:
         y = as_labels("labels", labels, len(rows))
         if y.min() == y.max():
             raise InputError("labels has only one class, and a classifier needs two.")
-        if y.max() >= _MAX_LABEL:
+        if y.max() >= MAX_LABEL:
             raise InputError(f"labels go up to {int(y.max())}. Number the classes 0, 1, 2, ...")
         batch_size = rows_per_step(len(rows))
         per_pass = len(rows) // batch_size
@@ -105,7 +113,9 @@ def _class_settings(data: TrainingData) -> dict[str, Any]:
     if labels[-1] >= len(labels):
         settings["labels"] = labels
     if names := class_names(data.rows, data.labels):
-        settings["classes"] = names
+        settings["classes"] = list(names)
+    if isinstance(names, NumberedClasses):
+        settings["class_labels"] = list(by_label(names))
     return settings
 
 

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import chain
@@ -25,13 +26,36 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ['Rows']
 
+# %% ../../nbs/0_core/004_rows.ipynb #6c4695b6
+MAX_LABEL = 2**24  # float32 holds every whole number below this
+
+
+class NumberedClasses(list[str]):
+    """The classes of data whose labels skip numbers. They are looked up by label, not by place."""
+
+    def __getitem__(self, label: Any) -> Any:
+        if isinstance(label, slice) or label < 0:
+            return super().__getitem__(label)
+        if (name := str(int(label))) not in self:
+            raise IndexError(f"No class has the label {name}. For places, use list(classes).")
+        return name
+
+
+def by_label(classes: list[str]) -> dict[int, str]:
+    """The name of each of the `classes`, under its label."""
+    if isinstance(classes, NumberedClasses):
+        return {int(name): name for name in classes}
+    return dict(enumerate(classes))
+
 # %% ../../nbs/0_core/004_rows.ipynb #8d5568bd
 @dataclass(frozen=True)
 class Samples:
     """One line for each image or text of a data set.
 
     `paths` names the samples, and `splits` gives each one's split. `labels` index into `classes`,
-    with -1 for none. `groups` gives each sample the number of its group, or is `None` if every
+    with -1 for none; if they skip numbers, the classes are those numbers.
+
+    `groups` gives each sample the number of its group, or is `None` if every
     sample stands alone. `copies_left_out` counts the held-out samples that were dropped because
     they are copies of training samples.
     """
@@ -43,8 +67,17 @@ class Samples:
     groups: list[int] | None = None
     copies_left_out: int = 0
 
+    def __post_init__(self) -> None:
+        if 0 < len(self.classes) <= max(self.labels, default=-1):
+            object.__setattr__(self, "classes", NumberedClasses(self.classes))
+
     def __len__(self) -> int:
         return len(self.paths)
+
+    def class_places(self) -> Tensor:
+        """Each sample's class, counted from 0 without gaps; -1 where it has none."""
+        place = {label: n for n, label in enumerate(by_label(self.classes))}
+        return torch.tensor([place.get(label, -1) for label in self.labels])
 
     def in_split(self, name: str) -> Tensor:
         """A mask of the samples in the split with this `name`."""
@@ -55,7 +88,7 @@ class Samples:
     def to_frame(self) -> pd.DataFrame:
         import pandas as pd
 
-        names = [self.classes[label] if label >= 0 else None for label in self.labels]
+        names = [*map(by_label(self.classes).get, self.labels)]
         columns = {"path": self.paths, "label": self.labels, "class": names, "split": self.splits}
         grouped = {} if self.groups is None else {"group": self.groups}
         return pd.DataFrame(columns | grouped).rename_axis("sample")
@@ -118,7 +151,7 @@ class Rows(RowIndex):
 
     @property
     def labels(self) -> Tensor:
-        """Each row's class, as an index into `classes`; -1 where its sample has none."""
+        """Each row's label, whose name is `classes[label]`; -1 where its sample has none."""
         if self._samples is None:
             return torch.full((len(self),), -1)
         return torch.tensor(self._samples.labels)[self.sample]
@@ -132,7 +165,7 @@ class Rows(RowIndex):
 
     @property
     def classes(self) -> list[str]:
-        return list(self._samples.classes) if self._samples else []
+        return copy(self._samples.classes) if self._samples else []
 
     def split(self, name: str) -> Rows:
         """The rows of the split with this `name`: "train", "val", "test" or "held_out"."""

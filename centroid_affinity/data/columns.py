@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from ..core.errors import InputError
 from .classes import name_classes, plain_name
-from .splits import split_name
+from .splits import SPLIT_HEADERS, split_name
 from .table_files import Table
 
 # %% auto #0
@@ -109,7 +109,6 @@ def _repeats(column: Column) -> bool:
     return 2 <= count <= min(_MOST_CATEGORIES, max(2, column.filled / 2), column.filled - 1)
 
 # %% ../../nbs/2_data/220_columns.ipynb #844837b2
-_SPLIT_HEADERS = r"(\w+ )?split|k? ?fold|partition|is (train|training|test|val|valid)( image)?"
 _ID_HEADERS = r"(.* )?(id|idx|index|number|no|nr)|#|patient|subject"
 _REMARK_HEADERS = r"notes?|remarks?|comments?|description|caption|url|source|licen[sc]e|annotator"
 
@@ -126,7 +125,7 @@ def is_remark_header(name: str) -> bool:
 
 def _bookkeeping(column: Column) -> str | None:
     name, known = plain_name(column.name), column.known
-    if re.fullmatch(_SPLIT_HEADERS, name) and (column.misfits.any() or name != "fold"):
+    if re.fullmatch(SPLIT_HEADERS, name) and (column.misfits.any() or name != "fold"):
         return "a split"
     if not column.misfits.any():
         return "an id" if name in ("id", "index") else None
@@ -137,25 +136,36 @@ def _bookkeeping(column: Column) -> str | None:
         return "a split"
     return "remarks" if is_remark_header(column.name) and known[-1] == math.inf else None
 
-# %% ../../nbs/2_data/220_columns.ipynb #89a59ed2
+# %% ../../nbs/2_data/220_columns.ipynb #e5ca339b
+_MEASURE_HEADERS = r"(.* )?(age|height|weight|width|length|size|count|years?|days?)|(n|num) .*"
+_MEASURE_HEADERS += r"|number of .*|.*[ (]([cm]m|kg)\)?"
+
+
 def _is_marked(column: Column) -> bool:
     return bool(re.search("%|percent|pct", column.name, re.I) and column.misfits.any())
 
 
-def _only_percentages(columns: list[Column]) -> bool:
-    spans = [c.known for c in columns if len(c.known) and c.known[-1] < math.inf]
-    if any(map(_is_marked, columns)) or any(span[-1] == 1 or span[0] < -1 for span in spans):
-        return False
-    touching = sum(span[-1] > 1 and (0 in span or 100 in span) for span in spans)
-    return touching > max(1, len(spans) / 2) and max(span[-1] for span in spans) == 100
+def _bare_percentages(columns: list[Column]) -> set[str]:
+    """The names of the columns that the table as a whole shows to be percentages."""
+    numeric = [c for c in columns if len(c.known) and c.known[-1] < math.inf]
+    tops = {
+        c.name: c.known[-1]
+        for c in numeric
+        if not (_bookkeeping(c) or re.fullmatch(_MEASURE_HEADERS, plain_name(c.name)))
+    }
+    full = {name for name, top in tops.items() if top == 100}
+    is_mixed = any(_is_marked(c) or c.known[0] < -1 for c in numeric) or 1 in tops.values()
+    if is_mixed or len(full) < 3 or max(tops.values()) > 100:
+        return set()
+    return set(tops) if len(tops) >= 10 else full
 
 
 def with_percentages(columns: list[Column]) -> list[Column]:
     """The `columns`, with bare percentages as fractions."""
-    is_whole_table = _only_percentages([c for c in columns if not _bookkeeping(c)])
+    unsigned = _bare_percentages(columns)
 
     def scaled(column: Column) -> Column:
-        if not (_is_marked(column) or (is_whole_table and not _bookkeeping(column))):
+        if not (_is_marked(column) or column.name in unsigned):
             return column
         bare = np.array([bool(re.fullmatch(r"[\d.,]+", cell)) for cell in column.cells])
         return replace(column, values=np.where(bare, column.values / 100, column.values))

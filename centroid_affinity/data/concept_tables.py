@@ -114,11 +114,12 @@ def _concepts(tables: Sequence[Table], keys: Sequence[str], columns: Any) -> dic
         raise InputError(
             f"{tables[0].origin} needs a header, a column of class or file names, and a column per "
             f"concept, and has no concept{': only ' if listed else ''}{listed}. Write percentages "
-            "as 80%, and name categories in columns."
+            "as 80% or with % in the header, and name categories in columns."
         )
     if left_out:
         origin = tables[0].path.name if tables[0].path else "the table"
-        warn(f"These columns of {origin} are no concepts, and are left out: {listed}.")
+        hint = " If they are percentages, write % in their headers." * ("(numbers" in listed)
+        warn(f"These columns of {origin} are no concepts, and are left out: {listed}.{hint}")
     return concepts
 
 # %% ../../nbs/2_data/221_concept_tables.ipynb #41ee53ce

@@ -175,7 +175,7 @@ class Match:
 def match_keys(keys: Sequence[str], samples: Samples, header: object = None) -> Match:
     """What the `keys`, in a column with this `header`, mean among the `samples`."""
     hint = plain_name(str(header))
-    classes = Match(match_classes(keys, samples.classes), samples.classes, by_class=True)
+    classes = Match(match_classes(keys, samples.classes), [*samples.classes], by_class=True)
     # Spelling out a million file names is slow, and needless if the classes fit exactly.
     if classes.overlap == 1 and hint not in SAMPLE_HEADERS:
         return classes
@@ -221,14 +221,12 @@ def _rows_for(table: pd.DataFrame, samples: Samples, used: Tensor | None) -> Ten
     claims, noun = _claims(keys, match), "class" if match.by_class else "image"
     if strays := [key for key, meant in zip(keys, match.meant, strict=True) if not meant]:
         warn(f"These rows of the concept table match no {noun}, and are ignored: {some(strays)}.")
-    needed = range(len(samples)) if used is None else used.tolist()
-    needed = (
-        sorted({samples.labels[index] for index in needed} - {-1}) if match.by_class else needed
-    )
-    if absent := [match.names[index] for index in needed if index not in claims]:
+    places = samples.class_places() if match.by_class else torch.arange(len(samples))
+    needed = places[slice(None) if used is None else used].unique().tolist()
+    if absent := [match.names[index] for index in needed if index >= 0 and index not in claims]:
         warn(f"The concept table has no row for the {noun} {some(absent)}. They count as unknown.")
     row_of = torch.tensor([claims.get(index, -1) for index in range(len(match.names))] + [-1])
-    return row_of[samples.labels] if match.by_class else row_of[:-1]
+    return row_of[places]
 
 # %% ../../nbs/2_data/222_joining.ipynb #bb3bf498
 def join_samples(table: pd.DataFrame, samples: Samples, used: Tensor | None = None) -> Targets:
@@ -247,6 +245,14 @@ def join_samples(table: pd.DataFrame, samples: Samples, used: Tensor | None = No
     return Targets(names, padded, _rows_for(table, samples, used))
 
 
+def _numbered_samples(table: pd.DataFrame, labels: Tensor) -> Samples:
+    """A plain array has only numbers to go by: those of its labels, or of its rows."""
+    given = labels.tolist()
+    listed, highest = {int(key) for key in map(str, table.index) if key.isdecimal()}, max(given)
+    classes = sorted({n for n in listed if n <= highest} | set(given) - {-1})
+    return Samples([*map(str, range(len(given)))], given, [], [*map(str, classes)])
+
+
 def join_rows(concepts: Any, rows: Rows, labels: Tensor) -> Targets:
     """Values for each of the `rows`, from `concepts` that are an `[n, m]` array or a table.
 
@@ -263,8 +269,6 @@ def join_rows(concepts: Any, rows: Rows, labels: Tensor) -> Targets:
             )
         names = [f"concept {index}" for index in range(table.shape[1])]
         return Targets(names, table, torch.arange(len(rows)))
-    # A plain array has only numbers to go by: those of its labels, or of its rows.
-    numbered = [str(n) for n in range(max(len(rows), int(labels.max()) + 1))]
-    plain = Samples(numbered[: len(rows)], labels.tolist(), [], numbered[: int(labels.max()) + 1])
-    joined = join_samples(concepts, samples_of(rows) or plain, rows.sample.unique())
+    samples = samples_of(rows) or _numbered_samples(concepts, labels)
+    joined = join_samples(concepts, samples, rows.sample.unique())
     return joined[rows.sample]

@@ -7,14 +7,15 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 
-from ..core.errors import InputError, NotFoundError, some
+from ..core.errors import InputError, NotFoundError, some, warn
 from ..core.files import fingerprint
 from .classes import name_classes, number_classes, plain_name
 from .images import is_image_name
-from .splits import Listing, split_name
+from .splits import SPLIT_HEADERS, Listing, split_name
 from .table_files import Table
 
 # %% auto #0
@@ -45,9 +46,8 @@ def manifest_columns(table: Table) -> dict[str, str]:
     return roles if {"path", "text"} & set(roles) else {}
 
 
-def _cells(table: Table, role: str) -> list[str | None]:
+def _cells(table: Table, name: str | None) -> list[str | None]:
     """The cells of a column that may be absent, and may have gaps."""
-    name = manifest_columns(table).get(role)
     cells = [""] * len(table.rows) if name is None else table.checked(name)
     return [None if cell in _MISSING else cell for cell in cells]
 
@@ -62,18 +62,109 @@ def _inputs(table: Table, role: str) -> list[str]:
         raise InputError(f"{table.place(cells.index(''))}: the {role} is missing. Remove the row.")
     return cells
 
-# %% ../../nbs/2_data/206_manifests.ipynb #197e4dfc
-def _splits(table: Table) -> list[str | None]:
-    cells = _cells(table, "split")
+# %% ../../nbs/2_data/206_manifests.ipynb #ad7f1c7f
+_LOOSE_SPLIT_HEADERS = r"(sub|data ?)?set|usage|phase|stage|mode|use|purpose"
+_FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+
+
+def _holds_split(name: str, cells: set[str]) -> bool:
+    header, cells = plain_name(name), cells - _MISSING
+    if re.fullmatch(SPLIT_HEADERS, header):  # a fold, as a concept, is a crease
+        return bool(cells) and (header != "fold" or not {*map(plain_name, cells)} <= {*_FLAGS})
+    if len(cells) > 10:
+        return False
+    splits = {split_name(cell) for cell in cells}
+    if "train" in splits and splits & {"val", "test"}:
+        return True
+    is_numbered = len(cells) > 1 and cells <= {*"0123"} and header in ("set", "subset")
+    has_test = "train" in splits and any("test" in cell.lower() for cell in cells)
+    return is_numbered or (has_test and bool(re.fullmatch(_LOOSE_SPLIT_HEADERS, header)))
+
+
+def _read_split(table: Table, name: str) -> list[str]:
+    cells, header = _cells(table, name), plain_name(name)
     split_of = {cell: cell and split_name(cell) for cell in dict.fromkeys(cells)}
-    if any(cells) and (odd := [cell for cell, split in split_of.items() if not split]):
+    if header.startswith("is ") and (side := split_name(header[3:])):
+        sides = {True: side, False: "test" if side == "train" else "train", None: None}
+        split_of = {cell: sides[_FLAGS.get(plain_name(cell or ""))] for cell in split_of}
+    if odd := [cell for cell, split in split_of.items() if not split]:
         raise InputError(
             f"{table.place(cells.index(odd[0]))}: the split is {odd[0] or ''!r}. Write train, val "
-            "or test in every row, or remove the column to have a split drawn."
+            f"or test in every row of {name!r}, or remove the column to have a split drawn."
         )
-    return [split_of[cell] for cell in cells]
+    return [str(split_of[cell]) for cell in cells]
+
+# %% ../../nbs/2_data/206_manifests.ipynb #2eb4d334
+def given_splits(table: Table) -> list[str] | None:
+    """Each row's split, if the `table` has a training and a held-out part."""
+    taken = [name for role, name in manifest_columns(table).items() if role != "split"]
+    names = [
+        name
+        for name, cells in table.columns.items()
+        if name not in taken and _holds_split(name, set(cells))
+    ]
+    names = [name for name in names if name.lower() == "split"][:1] or names
+    splits, *others = [_read_split(table, name) for name in names] or [[]]
+    if any(other != splits for other in others):
+        raise InputError(
+            f"{table.origin} has different splits in {some(names)}. Call the one to use 'split'."
+        )
+    return splits if "train" in splits and len(set(splits)) > 1 else None
+
+# %% ../../nbs/2_data/206_manifests.ipynb #b68145d1
+_SOURCES = ["group", "patient", "participant", "subject", "person", "individual", "donor", "animal"]
+_SOURCES += ["speaker", "author", "writer", "user", "case", "lesion", "study", "exam", "session"]
+_SOURCES += ["series", "slide", "scene", "recording", "video", "sequence", "clip", "document"]
+_GROUP_HEADERS = rf"(?:\w+ )??({'|'.join(_SOURCES)})( ?(?:id|uid|no|nr|num|number|code|name))?"
 
 
+@lru_cache(4096)
+def is_role(header: str) -> bool:
+    """Whether a column with this `header` may hold splits or groups."""
+    known = f"{SPLIT_HEADERS}|{_LOOSE_SPLIT_HEADERS}|{_GROUP_HEADERS}"
+    return bool(re.fullmatch(known, plain_name(header)))
+
+
+def _group_rank(name: str, cells: set[str]) -> int | None:
+    """How wide a group the column names, from 0; `None` if it names none."""
+    header, values = plain_name(name), {plain_name(cell) for cell in cells - _MISSING}
+    if not (match := re.fullmatch(_GROUP_HEADERS, header)) or len(values) < 2:
+        return None
+    if match[2] and "name" not in match[2]:
+        return _SOURCES.index(match[1])
+    # With no "id" after it, "animal" may be a category, and "person" a flag.
+    is_person = match[1] in ("patient", "participant", "speaker", "author", "writer")
+    is_id = is_person or all(re.search(r"\d", v) for v in values)
+    is_value = all(v in _FLAGS or re.fullmatch(r"-1|0?\.\d+", v) for v in values)
+    is_whole = header.startswith(match[1])  # "age group" is no group
+    return _SOURCES.index(match[1]) if is_whole and is_id and not is_value else None
+
+# %% ../../nbs/2_data/206_manifests.ipynb #11b0a522
+def _divides_a_class(cells: list[str | None], labels: Sequence[int]) -> bool:
+    return len(set(zip(cells, labels, strict=True))) > len(set(labels))
+
+
+def given_groups(table: Table, labels: Sequence[int]) -> list[str | None]:
+    """Each row's group in the `table`, or `None`. The rows have these `labels`."""
+    name = next((name for name in table.columns if name.lower() == "group"), None)
+    if name is None:
+        ranks = {n: _group_rank(n, set(table.columns[n])) for n in table.columns if is_role(n)}
+        ranked = sorted((rank, name) for name, rank in ranks.items() if rank is not None)
+        name = next((n for _, n in ranked if _divides_a_class(_cells(table, n), labels)), None)
+    return [cell and plain_name(cell) for cell in _cells(table, name)]
+
+# %% ../../nbs/2_data/206_manifests.ipynb #7c5cccdc
+def _check_other_ids(table: Table, labels: Sequence[int]) -> None:
+    ids = {n: _cells(table, n) for n in table.columns if re.search(r"[\W_](?i:id)$|[a-z]I[Dd]$", n)}
+    for name, cells in ids.items():
+        filled = [cell for cell in cells if cell]
+        if 2 < len(set(filled)) < len(filled) and _divides_a_class(cells, labels):
+            warn(
+                f"The split is drawn without regard to {name!r}, whose values repeat. If samples "
+                "that share one depend on each other, call that column 'group'."
+            )
+
+# %% ../../nbs/2_data/206_manifests.ipynb #197e4dfc
 def _labels(cells: list[str | None]) -> tuple[list[int], list[str]]:
     if all(re.fullmatch(r"[-+]?\d+(\.\d*)?([eE][-+]\d+)?", cell) for cell in set(cells) if cell):
         return number_classes([cell if cell is None else _number(cell) for cell in cells])
@@ -126,7 +217,8 @@ def list_manifests(tables: Mapping[str, Table]) -> tuple[Listing, Path | list[st
     parts = list(tables.values())
     if not all(len(table.rows) for table in parts):
         raise InputError("data is empty.")
-    labels, classes = _labels([cell for table in parts for cell in _cells(table, "label")])
+    given = [_cells(table, manifest_columns(table).get("label")) for table in parts]
+    labels, classes = _labels([cell for cells in given for cell in cells])
     if "path" in manifest_columns(parts[0]):
         files = [file for table in parts for file in _files(table)]
         homes = [str(table.path.parent.resolve()) for table in parts if table.path]
@@ -137,11 +229,11 @@ def list_manifests(tables: Mapping[str, Table]) -> tuple[Listing, Path | list[st
     else:
         texts = [text for table in parts for text in _inputs(table, "text")]
         paths = [text_name(text) for text in texts]
-    if len(parts) > 1:
-        splits = [split_name(key) or key for key, table in tables.items() for _ in table.rows]
-    else:
-        splits = [split for split in _splits(parts[0]) if split]
-    is_given = len(parts) > 1 or ("train" in splits and len(set(splits)) > 1)
-    groups = [cell and plain_name(cell) for table in parts for cell in _cells(table, "group")]
-    listing = Listing(paths, labels, classes, splits if is_given else None, groups)
+    keys = [split_name(key) or key for key, table in tables.items() for _ in table.rows]
+    splits, groups = keys if len(parts) > 1 else given_splits(parts[0]), list[str | None]()
+    for table in parts:
+        groups += given_groups(table, labels[len(groups) : len(groups) + len(table.rows)])
+    if splits is None and not any(groups):
+        _check_other_ids(parts[0], labels)
+    listing = Listing(paths, labels, classes, splits, groups)
     return listing, texts or folder

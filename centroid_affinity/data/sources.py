@@ -17,7 +17,6 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from ..core.devices import seeded
 from centroid_affinity.core.errors import (
     InputError,
     InputTypeError,
@@ -26,8 +25,9 @@ from centroid_affinity.core.errors import (
     check_finite,
 )
 from ..core.files import fingerprint
-from ..core.rows import Samples
+from ..core.rows import NumberedClasses, Samples
 from .classes import name_classes, number_classes, plain_name
+from .copies import content_hash, find_copies, under_one_seed
 from .cub import cub_samples, find_cub
 from .folders import list_folder
 from centroid_affinity.data.images import (
@@ -38,7 +38,13 @@ from centroid_affinity.data.images import (
     reading,
     white_level,
 )
-from .manifests import list_manifests, relative_names
+from centroid_affinity.data.manifests import (
+    given_groups,
+    given_splits,
+    is_role,
+    list_manifests,
+    relative_names,
+)
 from .splits import Listing, split_name, split_samples
 from .table_files import cell_text, frame_table, read_table
 
@@ -131,28 +137,26 @@ def _open_manifests(parts: Mapping[str, Any], seed: int) -> Data:
     return Data(name, samples, texts.__getitem__, digest, left_out=_left_out(listing, kept))
 
 # %% ../../nbs/2_data/207_sources.ipynb #19e5d611
-def _unpack(item: Any) -> tuple[Any, Any, str | None]:
-    """An item's input, label and group. The input is a text, a tensor or decoded pixels."""
+def _unpack(item: Any) -> tuple[Any, Any, dict[str, Any]]:
+    """An item's input (a text, a tensor or pixels), label, and fields for its split and group."""
     from PIL.Image import Image
 
-    label = group = None
+    label, fields = None, {}
     if isinstance(item, Mapping):
-        label, group = item.get("label", item.get("labels")), cell_text(item.get("group")) or None
+        label = item.get("label", item.get("labels"))
+        single = (k for k, v in item.items() if np.isscalar(v) or getattr(v, "ndim", 1) == 0)
+        fields = {key: cell_text(item[key]) for key in single if is_role(str(key))}
+        fields |= {"group": cell_text(item["group"])} if "group" in item else {}
         item = next((item[key] for key in _INPUT_KEYS if key in item), item)
     elif isinstance(item, tuple | list) and 0 < len(item) <= 3:
         item, label = item[0], item[1] if len(item) > 1 else None
     if not isinstance(item, str):
         item = decode(item) if isinstance(item, Image) else as_tensor("each sample", item)
-    return item, label, group
+    return item, label, fields
 
 
-def _content_hash(x: Any, index: int) -> str:
-    if isinstance(x, str):
-        return fingerprint(x)
-    values = x if torch.is_tensor(x) else torch.from_numpy(np.array(x))
-    if torch.is_tensor(x):
-        check_finite(f"sample {index} of data", values)
-    return fingerprint(values)
+def _input(dataset: Any, index: int) -> Any:
+    return _unpack(dataset[index])[0]
 
 
 def _plain_label(label: Any) -> str | float | None:
@@ -209,11 +213,12 @@ def _file_names(parts: Mapping[str, Any], places: Places) -> list[str] | None:
     return relative_names([str(Path(file).absolute()) for file in files], roots)[1]
 
 
-def _survey(parts: Mapping[str, Any], places: Places) -> Iterator[tuple[str, int, Any, Any]]:
-    """Each sample's content hash, brightest value, label and group."""
-    for split, index in places:
-        x, label, group = _unpack(parts[split][index])
-        yield _content_hash(x, index), brightest(x), _plain_label(label), group
+def _survey(dataset: Any, index: int) -> tuple[str, int, Any, dict[str, Any]]:
+    """A sample's content hash, brightest value, label and other fields."""
+    x, label, fields = _unpack(dataset[index])
+    if torch.is_tensor(x):
+        check_finite(f"sample {index} of data", x)
+    return content_hash(x), brightest(x), _plain_label(label), fields
 
 
 def _by_position(part: Any) -> Any:
@@ -232,23 +237,36 @@ def _by_position(part: Any) -> Any:
         )
     return part
 
+# %% ../../nbs/2_data/207_sources.ipynb #2fbe76fc
+def _sides(
+    parts: Mapping[str, Any], fields: list[dict[str, Any]], labels: list[int]
+) -> tuple[list[str] | None, list[str | None] | None]:
+    """The splits and the groups that the data gives."""
+    side = {key: split_name(key) or key for key in parts}
+    splits = [side[key] for key in parts for _ in range(len(parts[key]))]
+    if not any(fields):
+        return splits if len(parts) > 1 else None, None
+    import pandas as pd
+
+    table = frame_table(pd.DataFrame(fields))
+    return splits if len(parts) > 1 else given_splits(table), given_groups(table, labels)
+
 # %% ../../nbs/2_data/207_sources.ipynb #f480d22b
 def _open_datasets(parts: Mapping[str, Any], seed: int) -> Data:
     places = [(split, index) for split, part in parts.items() for index in range(len(part))]
     if not places:
         raise InputError("data is empty.")
-    with seeded(seed):
-        contents, peaks, given, groups = map(list, zip(*_survey(parts, places), strict=True))
-        is_fixed = [again[0] for again in _survey(parts, places[:32])] == contents[:32]
+    items = [(parts[split], index) for split, index in places]
+    surveyed = under_one_seed(_survey, items, seed)
+    contents, peaks, given, fields = map(list, zip(*surveyed, strict=True))
+    again = under_one_seed(lambda *item: content_hash(_input(*item)), items[:32], seed + 1)
     labels, classes = _labels(parts, [split for split, _ in places], given)
     files, is_split = _file_names(parts, places), len(parts) > 1
     paths = files or [f"{split}/{index}" if is_split else str(index) for split, index in places]
-    split_of = {split: split_name(split) or split for split in parts}
-    splits = [split_of[split] for split, _ in places] if is_split else None
-    listing = Listing(paths, labels, classes, splits, groups)
-    samples, kept = split_samples(
-        listing, contents, files or (contents if is_fixed else paths), seed
-    )
+    listing = Listing(paths, labels, classes, *_sides(parts, fields, labels))
+    originals = find_copies(items, contents, labels, _input, seed)
+    keys = files or (contents if again == contents[:32] else paths)
+    samples, kept = split_samples(listing, originals, keys, seed)
     white, first = white_level(max(peaks)), next(iter(parts.values()))
 
     def load(sample: int) -> Any:
@@ -275,11 +293,13 @@ class Part:
     """The `chosen` samples of some `data`, as a dataset."""
 
     def __init__(self, data: Data, chosen: Sequence[int]) -> None:
-        self.data, self.chosen, self.classes = data, chosen, data.samples.classes
+        self.data, self.chosen, classes = data, chosen, data.samples.classes
+        self.classes = None if isinstance(classes, NumberedClasses) else classes
         self.imgs = [(data.samples.paths[i], data.samples.labels[i]) for i in chosen]
 
     def __len__(self) -> int:
         return len(self.chosen)
 
-    def __getitem__(self, index: int) -> tuple[Any, int]:
-        return self.data.load(self.chosen[index]), self.imgs[index][1]
+    def __getitem__(self, index: int) -> tuple[Any, int | None]:
+        label = self.imgs[index][1]
+        return self.data.load(self.chosen[index]), label if label >= 0 else None

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from ..core.errors import some, warn
 from ..core.files import fingerprint
-from ..core.rows import Samples
+from ..core.rows import NumberedClasses, Samples
 
 # %% auto #0
 __all__ = []
@@ -60,6 +60,7 @@ def draw_split(
 _SPLIT_WORDS = dict.fromkeys(["train", "training", "trainval"], "train")
 _SPLIT_WORDS |= dict.fromkeys(["val", "valid", "validation", "dev"], "val")
 _SPLIT_WORDS |= dict.fromkeys(["test", "testing", "eval", "evaluation", "holdout"], "test")
+SPLIT_HEADERS = r"(\w+ )?split|k? ?fold|partition|is (train|training|test|val|valid)( image)?"
 _FILLER = r"(?:data ?set|data|set|split|images?|imgs?|photos|files|\d)"
 
 
@@ -130,4 +131,7 @@ def split_samples(
         keys = [group or key for group, key in zip(given, keys, strict=True)] if given else keys
         splits = draw_split(keys, labels, groups, seed)
     shared = groups if max(groups) + 1 < len(groups) else None
-    return Samples(paths, labels, splits, listing.classes, shared, len(contents) - len(kept)), kept
+    classes = listing.classes
+    if isinstance(classes, NumberedClasses):  # a number may have left with the copies
+        classes = [str(label) for label in sorted(set(labels) - {-1})]
+    return Samples(paths, labels, splits, classes, shared, len(contents) - len(kept)), kept

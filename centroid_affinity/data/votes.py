@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ..core.errors import InputError, InputTypeError, check_count, check_number
-from ..core.rows import Rows, samples_of
+from ..core.rows import Rows, by_label, samples_of
 from .joining import join_samples
 
 if TYPE_CHECKING:
@@ -94,4 +94,4 @@ def vote_concepts(
         (values >= check_number("present_at", present_at)).double().where(~values.isnan(), values)
     )
     shares = pd.DataFrame(votes.numpy(), columns=targets.names).groupby(labels.numpy()).mean()
-    return majority(shares.rename(index=dict(enumerate(samples.classes))), threshold, min_classes)
+    return majority(shares.rename(index=by_label(samples.classes)), threshold, min_classes)

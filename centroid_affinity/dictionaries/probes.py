@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import IO, Any
 
@@ -25,7 +25,7 @@ from centroid_affinity.core.dictionary import (
     placed,
 )
 from ..core.errors import InputError, as_labels, check_finite, some, warn
-from ..core.rows import Matrix, Rows, as_rows, gathered
+from ..core.rows import MAX_LABEL, Matrix, Rows, as_rows, by_label, gathered
 from ..data.classes import plain_name
 
 # %% auto #0
@@ -57,6 +57,32 @@ def check_shared_classes(trained: Sequence[str], given: Sequence[str]) -> None:
             f"These rows have the classes {some(given)}, and training had {some(trained)}. "
             "Name them alike, or pass rows.tensor() to match labels by their numbers."
         )
+
+# %% ../../nbs/4_dictionaries/411_probes.ipynb #43507a6a
+def relabelled(labels: Tensor, new: Mapping[int, int]) -> Tensor:
+    """The `labels` in a `new` numbering, with -1 for those that it lacks."""
+    used, places = labels.unique(return_inverse=True)
+    return torch.tensor([new.get(label, -1) for label in used.tolist()])[places]
+
+
+def shared_labels(names: Mapping[int, str], onto: Mapping[int, str]) -> dict[int, int]:
+    """For each label of `names` whose class is in `onto`, its label there."""
+    places, labels = match_classes([*names.values()], [*onto.values()]), [*onto]
+    return {own: labels[n] for own, n in zip(names, places, strict=True) if n < len(labels)}
+
+
+def _as_trained(train: Matrix, y: Tensor, test: Matrix, truth: Tensor) -> Tensor:
+    """The held-out labels, in the numbers of the training labels."""
+    trained, given = class_names(train, y), class_names(test, truth)
+    if trained and given:
+        check_shared_classes(trained, given)
+        return relabelled(truth, shared_labels(by_label(given), by_label(trained)))
+    if (trained or given) and max(y.max(), truth.max()) >= MAX_LABEL:
+        raise InputError(
+            "One set of labels holds ids, and the other is the rows' own, which number such "
+            "classes from 0. Pass the rows' labels for both."
+        )
+    return truth
 
 # %% ../../nbs/4_dictionaries/411_probes.ipynb #bcb3e019
 def as_csr(codes: Tensor) -> Any:
@@ -238,8 +264,6 @@ def probe_accuracy(
     truth = as_labels("test_labels", test_labels, held_out.n)
     if seen.width != held_out.width:
         raise InputError(f"train has width {seen.width}, but test has {held_out.width}.")
-    if (trained := class_names(train, y)) and (given := class_names(test, truth)):
-        check_shared_classes(trained, given)
-        truth = torch.tensor(match_classes(given, trained))[truth]
+    truth = _as_trained(train, y, test, truth)
     guesses = gathered(map(_fit(seen, y), held_out), held_out.n)
     return float((guesses == truth).double().mean())

@@ -232,7 +232,7 @@ def test_the_residual_restores_a_missing_concept_and_is_saved(tmp_path):
         ({"labels": Y[:-1]}, r"labels must have shape \[400\]"),
         ({"labels": Y * 0}, "only one class"),
         ({"labels": Y - 1}, "class indices"),
-        ({"labels": Y * 10**6}, "Number the classes"),
+        ({"labels": Y * 10**8}, "Number the classes"),
         ({"concepts": C[:-1]}, "399 rows, but x has 400"),
         ({"concepts": C * 100}, "Divide percentages"),
         ({"concepts": C * torch.nan}, "No concept varies"),

@@ -5,6 +5,7 @@ import dataclasses
 import pandas as pd
 import pytest
 import torch
+from torch import nn
 
 import centroid_affinity as ca
 from centroid_affinity.core.devices import generator
@@ -98,6 +99,60 @@ def test_three_labels_are_three_classes(kind, tmp_path):
     assert torch.equal(cbm.predict_proba(x), plain.predict_proba(x))
     assert torch.equal(cbm.predict(x), labels) and torch.equal(cbm.explain(x).labels, labels)
     assert ca.evaluate_cbm(cbm, x, labels).accuracy == ca.probe_accuracy(x, labels, x, labels) == 1
+
+
+def numbered(numbers, seed=0):
+    """Extracted rows whose data has these numbers as labels, and the user's own `y`."""
+    y = torch.tensor(numbers).repeat(12)
+    x = torch.eye(7)[y % 7] + 0.05 * torch.randn(len(y), 7, generator=generator(seed))
+    return ca.extract(nn.Flatten(), (x, y), spaces="activations")["activations"], y
+
+
+@pytest.mark.parametrize("numbers", [[1, 2, 3], [0, 2, 4], [1, 500, 200001]])
+def test_the_users_numbers_are_the_labels(numbers, tmp_path):
+    rows, y = numbered(numbers)
+    assert torch.equal(rows.labels, y) and rows.classes == [*map(str, numbers)]
+    assert [rows.classes[label] for label in y] == [*map(str, y.tolist())]
+    table = pd.DataFrame(torch.eye(3).numpy(), numbers, [*"abc"])
+    assert ca.vote_concepts(rows, table).to_numpy().tolist() == table.to_numpy().tolist()
+    for train in (rows, rows.tensor()):
+        cbm = ca.load(ca.fit_cbm(train, y, table, steps=60).save(tmp_path, overwrite=True))
+        assert cbm.predict_proba(rows).shape == (36, 3)
+        assert ca.evaluate_cbm(cbm, train, y, table).auc == 1
+        for part in (numbers, numbers[1:], numbers[:2]):
+            fresh, truth = numbered(part, seed=1)
+            for test in (fresh, fresh.tensor()):
+                assert torch.equal(cbm.predict(test), truth)
+                columns = torch.tensor([*map(int, cbm.classes_for(test))])
+                assert torch.equal(columns[cbm.predict_proba(test).argmax(1)], truth)
+                assert ca.evaluate_cbm(cbm, test, fresh.labels).accuracy == 1
+                assert ca.probe_accuracy(train, y, test, fresh.labels) == 1
+
+
+def test_a_bottleneck_with_an_output_for_every_number_scores_fresh_rows():
+    cbm = ca.ConceptBottleneck(7, [*"abcd"], n_classes=4).requires_grad_(False)
+    cbm.concept_layer.weight.copy_(torch.eye(4, 7))
+    cbm.class_layer.weight.copy_(torch.eye(4))
+    rows, _ = numbered([1, 2, 3])
+    assert ca.evaluate_cbm(cbm, rows, rows.labels).accuracy == 1
+
+
+def test_numbers_match_folders_that_are_named_by_them():
+    rows, y = numbered([1, 2, 3])
+    samples = dataclasses.replace(rows.sample_table, labels=(y - 1).tolist(), classes=[*"123"])
+    folders = dataclasses.replace(rows, _samples=samples)
+    for train, test in [(rows, folders), (folders, rows)]:
+        cbm = fit(train, train.labels, "joint")
+        assert torch.equal(cbm.predict(test), test.labels)
+        assert ca.probe_accuracy(train, train.labels, test, test.labels) == 1
+
+
+def test_long_ids_are_never_mixed_with_labels():
+    rows, y = numbered([1, 10**12 + 1])
+    with pytest.raises(ca.InputError, match="rows' labels for both"):
+        ca.probe_accuracy(rows, y, rows, rows.labels)
+    with pytest.raises(ca.InputError, match="labels go up to"):
+        fit(rows, y, "joint")
 
 
 def test_only_a_bottleneck_lends_its_names_to_a_bank():

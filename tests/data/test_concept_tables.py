@@ -236,6 +236,28 @@ def test_measurements_beside_a_flag_are_no_table_of_percentages(tmp_path):
     assert table.to_dict("list") == {"wet": [1, 0, 0]}
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "file,age,visits\na.png,100,0\nb.png,35,4\nc.png,62,1",
+        "class,speed,legs,teeth\nx,100,0,0\ny,35,4,42\nz,62,6,100",
+    ],
+)
+def test_measurements_never_become_hundredths(tmp_path, text):
+    with pytest.raises(ca.InputError, match="percentage"):
+        read(tmp_path, text)
+
+
+@pytest.mark.parametrize(("others", "header"), [(1, "speed"), (12, "Age")])
+def test_a_measurement_among_bare_percentages_is_left_out(tmp_path, others, header):
+    shares = {f"common {n}": [100, 12.5, 0, 40] for n in range(3)}
+    shares |= {f"rare {n}": [0, 2.5, 30, 7] for n in range(others - 1)}
+    frame = pd.DataFrame(shares, [*"wxyz"])
+    with pytest.warns(ca.CentroidAffinityWarning, match=f"out: '{header}'.*write % in"):
+        found = read(tmp_path, frame.assign(**{header: [0, 35, 62, 9]}).to_csv())
+    pd.testing.assert_frame_equal(found, frame / 100)
+
+
 def test_a_header_longer_than_any_cell_may_be(tmp_path):
     names = [f"{'very ' * 200}{n}" for n in range(200)]
     pd.DataFrame([[0] * 200, [1] * 200], ["a", "b"], names).to_csv(tmp_path / "t.csv")

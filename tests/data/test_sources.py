@@ -98,7 +98,8 @@ def test_datasets_that_number_their_classes_differently_are_matched_by_name(save
 @pytest.mark.parametrize(
     ("labels", "classes", "numbered"),
     [
-        ([500, 1, 20000], ["1", "500", "20000"], [1, 0, 2]),
+        ([500, 1, 20000], ["1", "500", "20000"], [500, 1, 20000]),
+        ([10**12, 7, 7], ["7", "1000000000000"], [1, 0, 0]),
         ([1, -1, 1], ["-1", "1"], [1, 0, 1]),
         ([1, -1, 0], ["0", "1"], [1, -1, 0]),
         ([1.0, np.nan, 0.0], ["0", "1"], [1, -1, 0]),
@@ -264,7 +265,11 @@ def test_a_manifests_split_is_kept(tmp_path, monkeypatch, scans):
 def test_a_manifests_cells_may_be_spelled_in_several_ways(tmp_path):
     (tmp_path / "m.csv").write_text("text,label,group\nfog,1.0e+01,Ward A\nsun,2,ward_a\nice,10,B")
     samples = open_data(tmp_path / "m.csv").samples
-    assert (samples.classes, samples.labels, samples.groups) == (["2", "10"], [1, 0, 1], [0, 0, 1])
+    assert (samples.classes, samples.labels, samples.groups) == (
+        ["2", "10"],
+        [10, 2, 10],
+        [0, 0, 1],
+    )
 
 
 def test_a_manifest_of_texts(tmp_path):
@@ -291,3 +296,71 @@ def test_a_bad_manifest_names_the_cause(tmp_path, scans, change, message):
     scans.assign(**change).to_csv(tmp_path / "m.csv", index=False)
     with pytest.raises(ca.CentroidAffinityError, match=message):
         open_data(tmp_path / "m.csv")
+
+
+@pytest.mark.parametrize(
+    ("header", "train", "test"),
+    [
+        *((h, "train", "test") for h in ("partition", "Set", "subset", "data_split", "side")),
+        ("Usage", "Training", "Testing"),
+        ("is_train", 1, 0),
+        ("is_test", False, True),
+    ],
+)
+def test_a_split_is_kept_under_any_header(tmp_path, scans, header, train, test):
+    scans.drop(columns="group").assign(**{header: [test] * 5 + [train] * 27}).to_csv(
+        tmp_path / "m.csv"
+    )
+    assert open_data(tmp_path / "m.csv").samples.splits == ["test"] * 5 + ["train"] * 27
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"partition": [0, 2]}, "every row of 'partition'"),
+        ({"subset": [1, 2]}, "every row of 'subset'"),
+        ({"fold": [1, 2]}, "every row of 'fold'"),
+        ({"Usage": ["Training", "PublicTest"]}, "the split is 'PublicTest'"),
+        ({"a": ["train", "test"], "b": ["test", "train"]}, "different splits in 'a', 'b'"),
+    ],
+)
+def test_an_unclear_split_is_never_drawn_again(columns, message):
+    with pytest.raises(ca.InputError, match=message):
+        open_data(pd.DataFrame({"text": ["fog", "sun"], **columns}))
+
+
+def test_concepts_are_neither_splits_nor_groups():
+    plain = pd.DataFrame({"text": [f"word {n}" for n in range(16)], "label": [0, 1] * 8})
+    concepts = {
+        "usage": ["casual", "formal"],
+        "mode": ["train", "bus"],
+        "fold": [0, 1],
+        "person": [0, 1],
+        "animal": ["cat", "dog"],
+        "age group": [20, 30],
+    }
+    full = plain.assign(**{k: np.repeat(v, 8) for k, v in concepts.items()}, subject_id=plain.label)
+    assert open_data(full).samples == open_data(plain).samples
+
+
+@pytest.mark.parametrize("header", ["patient_id", "PatientID", "Patient", "subject", "video no"])
+def test_a_group_is_known_under_other_headers(tmp_path, scans, header):
+    scans.to_csv(tmp_path / "plain.csv")
+    scans.rename(columns={"group": header}).assign(clip_id=range(32)).to_csv(tmp_path / "m.csv")
+    found = open_data(tmp_path / "m.csv").samples
+    assert found.groups == [n // 4 for n in range(32)]
+    assert found == open_data(tmp_path / "plain.csv").samples
+
+
+def test_another_id_that_repeats_is_named(tmp_path, scans):
+    scans.rename(columns={"group": "kiln_id"}).to_csv(tmp_path / "m.csv")
+    with pytest.warns(ca.CentroidAffinityWarning, match="'kiln_id'.*call that column 'group'"):
+        open_data(tmp_path / "m.csv")
+
+
+def test_records_give_splits_and_groups_as_manifests_do():
+    records = [{"image": x, "patient_id": n // 2} for n, x in enumerate(torch.eye(8))]
+    assert open_data(records).samples.groups == [n // 2 for n in range(8)]
+    sides = ["test"] * 4 + ["train"] * 4
+    given = [record | {"partition": side} for record, side in zip(records, sides, strict=True)]
+    assert open_data(given).samples.splits == sides
