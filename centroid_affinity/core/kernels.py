@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils import _python_dispatch, _pytree
 
 # %% auto #0
 __all__ = []
@@ -49,3 +50,7 @@ def affine(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
         return product
     return F.linear(x, weight, bias)
+
+# %% ../../nbs/0_core/010_kernels.ipynb #b2f9c96c
+tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only
+TorchDispatchMode = _python_dispatch.TorchDispatchMode

@@ -198,32 +198,12 @@ class LinearEncoder(SparseAutoencoder):
         _aim_encoder(self, dead, z, error, codes)
 
 # %% ../../nbs/4_dictionaries/401_autoencoder.ipynb #cebbe145
-class _SquaredNorm(torch.autograd.Function):
-    """`x.square().sum()` with one temporary array in place of four."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.save_for_backward(x)
-        return x.flatten() @ x.flatten()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        gradient: Tensor = ctx.saved_tensors[0] * (2 * grad)
-        return gradient
-
-
-def squared_norm(x: Tensor) -> Tensor:
-    """The sum of the squares of all entries of `x`."""
-    total: Tensor = _SquaredNorm.apply(x)
-    return total
-
-
 def sparse_loss(
     sae: LinearEncoder, batch: Batch, values: Tensor, pattern: Pattern, penalty: Tensor | float
 ) -> tuple[Tensor, Tensor]:
     """`sae.loss(batch)`, for codes that are `values` at `pattern` and cost this `penalty`."""
     rebuilt = sparse_decode(values, sae.trainable_atoms(batch.dtype), pattern)
-    loss = squared_norm(rebuilt.add_(sae.offset).sub_(batch.target)) + penalty
+    loss = rebuilt.add_(sae.offset).sub_(batch.target).square().sum() + penalty
     is_active = (values > 0).to(values.dtype)
     return loss, values.new_zeros(pattern.n_atoms).index_add_(0, pattern.atom, is_active)
 

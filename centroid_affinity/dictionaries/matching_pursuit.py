@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.kernels import affine
-from .autoencoder import Batch, SparseAutoencoder, squared_norm
+from .autoencoder import Batch, SparseAutoencoder
 from .sparse_step import largest
 
 # %% auto #0
@@ -79,4 +79,4 @@ class MatchingPursuit(SparseAutoencoder):
 
     def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
         residual, codes = self._rounds(batch.z, batch.dtype)
-        return squared_norm(residual), codes.sign_().sum(0)
+        return residual.square().sum(), codes.sign_().sum(0)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ..core.errors import InputError
 from .objects import library_of
-from .tracing import Step, Trace
+from .tracing import Affine, Step, Trace
 from ..geometry.component import main_tensor
 from ..geometry.mlp import is_activation, is_linear
 
@@ -177,17 +177,69 @@ def _library_heads(owner: Step) -> list[Step]:
     beside = [s for s in owner.children if s.module is not model.base_model and _layers(s)]
     return [s for s in beside if s.outputs and s.outputs.shape[-1] == owner.outputs.shape[-1]]
 
+# %% ../../nbs/3_features/307_anatomy.ipynb #bdc4ecbf
+def _class_counts(classes: Sequence[str]) -> set[int]:
+    """The widths of logits for `classes`. Numbered ones may have gaps, and two can share one."""
+    if len(classes) < 2:
+        return set()
+    numbered = [max(map(int, classes)) + 1] if all(map(str.isdecimal, classes)) else []
+    return {len(classes), *numbered, *[1] * (len(classes) == 2)}
 
-def classifiers(trace: Trace) -> list[Step]:
-    """The calls in `trace` that turn the embedding into the model's output."""
-    root, owner = trace.root, library_step(trace)
-    if owner and (owner is root or _same_output(owner, root)):
+
+def _is_classifier(root: Step, last: Affine, classes: Sequence[str]) -> bool:
+    holders = (step.name for step in root.walk() if last.call in step.walk())
+    is_named = any(re.search(r"(^|\.)(\w*head|classifier)$", name) for name in holders)
+    is_normalised = bool(last.after & {"softmax", "log_softmax"})
+    return is_named or is_normalised or last.width in _class_counts(classes)
+
+
+def _is_whole_call(last: Affine) -> bool:
+    """Whether the input of the module that holds this map can stand for the map's own."""
+    is_single_layer = bool(last.call.name) and len(_layers(last.call)) <= 1
+    return is_single_layer or last.call.inputs is last.reads
+
+
+def _library_owner(trace: Trace) -> Step | None:
+    owner = library_step(trace)
+    return owner if owner and (owner is trace.root or _same_output(owner, trace.root)) else None
+
+
+def classifiers(trace: Trace, classes: Sequence[str] = ()) -> list[Step]:
+    """The calls in `trace` that turn the embedding into the output, for data of these `classes`."""
+    if owner := _library_owner(trace):
         return _library_heads(owner)
-    last = [step for step in _layers(root)[-1:] if is_linear(step.module)]
-    holders = [step for step in root.walk()[1:] if last and last[0] in step.walk()]
-    named = [s for s in holders if re.search(r"(^|\.)(\w*head|classifier|fc)$", s.name)]
-    added = [step for step in last if owner and step not in owner.walk()]
-    return [step for step in named or added if _same_output(step, root)][-1:]
+    last = trace.root.outputs and trace.root.outputs.affine
+    is_found = last and _is_classifier(trace.root, last, classes) and _is_whole_call(last)
+    return [last.call] if last and is_found else []
+
+# %% ../../nbs/3_features/307_anatomy.ipynb #504c2015
+_ENDS_A_BACKBONE = "elu|silu|mish|swish|softplus|tanh|norm|lstm|gru|rnn|attention"
+
+
+def check_headless(trace: Trace, classes: Sequence[str]) -> None:
+    """Refuse to take the output in `trace` for an embedding, if it may be logits for `classes`."""
+    if _library_owner(trace) or not trace.about_output:
+        return
+    output = trace.root.outputs or trace.about_output[0][1]
+    last, remedy = (
+        output.affine,
+        "For the output itself, pass component='' and spaces='activations'.",
+    )
+    is_unseen = not output.from_input and bool(_class_counts(classes) & {*output.shape[1:2]})
+    if is_unseen or (last and _is_classifier(trace.root, last, classes)):
+        raise InputError(
+            "The model's output looks like logits, and no module of it can be watched for what its "
+            "classifier reads. Make the classifier an nn.Linear in a plain module, or name the "
+            f"layer before it as component, with spaces='activations'. {remedy}"
+        )
+    if not last or last.is_convolution or _class_counts(classes):
+        return
+    if not any(re.search(_ENDS_A_BACKBONE, operation) for operation in last.after):
+        raise InputError(
+            f"The model ends in a linear map with {last.width} outputs. data has no classes to say "
+            "whether they are logits or the embedding. Give it labels, or for what that map reads "
+            f"pass component={last.call.component!r} and spaces='inputs'. {remedy}"
+        )
 
 # %% ../../nbs/3_features/307_anatomy.ipynb #e6c35b30
 def pooled_output(model: nn.Module, output: Any) -> Tensor:

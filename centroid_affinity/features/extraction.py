@@ -9,7 +9,7 @@ import copy
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -40,9 +40,17 @@ from centroid_affinity.features.precision import (
 )
 from .reader import Reader, check_request, open_reader
 from .sharpness import check_sharpness
-from .store import Features
+from .store import Features, samples_in
 from .tokens import Block, TokenChoice
-from .writing import Work, obstacle, sample_fields, sketch, stored
+from centroid_affinity.features.writing import (
+    Identity,
+    Work,
+    class_of_each,
+    obstacle,
+    sample_fields,
+    sketch,
+    stored,
+)
 from ..geometry.component import borrowed, main_tensor, weight_of
 
 # %% auto #0
@@ -87,16 +95,24 @@ def _inputs_key(backbone: Backbone, inputs: Inputs, transform: Transform | None)
         return [fingerprint(main_tensor(x, "x")) for _, x in batches]
 
 
-def _key(job: Extraction) -> str:
-    """A hash of what the rows depend on, beyond what the tables say of themselves."""
-    inputs, choice = (
-        _inputs_key(job.backbone, job.inputs, job.request.transform),
-        job.request.choice,
-    )
-    layers = re.sub(r"0x[0-9a-f]+", "", repr(job.net))
-    thinning = [choice.per_sample, choice.seed] if choice.per_sample else None
-    samples = sample_fields(job.data.samples).values()
-    return fingerprint(layers, inputs, *samples, thinning, job.direction)
+def _layers(model: nn.Module) -> str:
+    return re.sub(r"0x[0-9a-f]+", "", repr(model))
+
+
+def _parts(job: Extraction) -> dict[str, Any]:
+    """What the rows depend on, beyond the list of samples and what the tables say of themselves."""
+    choice = job.request.choice
+    return {
+        "layers": _layers(job.net),
+        "inputs": _inputs_key(job.backbone, job.inputs, job.request.transform),
+        "thinning": [choice.per_sample, choice.seed] if choice.per_sample else None,
+        "direction": job.direction,
+    }
+
+
+def _key(parts: Mapping[str, Any], *samples: Any) -> str:
+    layers, inputs, thinning, direction = parts.values()
+    return fingerprint(layers, inputs, *samples, thinning, direction)
 
 
 def _tables(job: Extraction) -> list[dict[str, Any]]:
@@ -109,13 +125,34 @@ def _tables(job: Extraction) -> list[dict[str, Any]]:
         for site, space in job.reader.tables
     ]
 
+# %% ../../nbs/3_features/301_extraction.ipynb #1872768a
+def _upgraded(
+    job: Extraction, parts: Mapping[str, Any], wanted: Identity, held: Identity
+) -> Identity:
+    today = sample_fields(job.data.samples)
+    listed = held.get("samples", today["samples"])  # an unfinished run lists none
+    models = [job.net, job.given] if isinstance(job.given, nn.Module) else [job.net]
+    keys = (_key({**parts, "layers": _layers(model)}, listed) for model in models)
+    if "hashes" in held or held["key"] not in keys:
+        return held
+    tables = [
+        table
+        | {"component": job.backbone.inner_name(table["component"])}
+        | ({"precision": job.working_type} if table["precision"] == job.precision else {})
+        for table in held["tables"]
+    ]
+    held = {**held, "hashes": wanted["hashes"], "tables": tables}
+    now, then = job.data.samples, samples_in({"samples": listed})
+    is_same = now.splits == then.splits and class_of_each(now) == class_of_each(then)
+    return {**held, **today, "key": wanted["key"]} if is_same else held
+
 # %% ../../nbs/3_features/301_extraction.ipynb #7a882af7
 def _place_in(cache: Path, work: Work, request: Request) -> Path:
     table, sharpness = work.identity["tables"][0], request.sharpness
     setting = request.choice.tokens, request.choice.keep_first_token, str(sharpness)
     name = fingerprint(work.identity["key"], table["weights"], table["precision"], setting)
     own = cache / f"features-{name[:12]}"
-    return own if own.exists() or obstacle(cache, work.identity) else cache
+    return own if own.exists() or obstacle(cache, work) else cache
 
 # %% ../../nbs/3_features/301_extraction.ipynb #9ba68003
 def _batch_size(job: Extraction) -> int:
@@ -196,16 +233,26 @@ def _check_lengths(inputs: Inputs, reader: Reader) -> None:
 def _reader_for(job: Extraction) -> Reader:
     inputs, request = job.inputs, job.request
     asked = request.component, request.spaces, request.choice, job.direction
-    reader = open_reader(job.net, inputs.probe(), *asked, inputs.opens_with_class_token)
+    known = inputs.opens_with_class_token, job.data.samples.classes
+    reader = open_reader(job.net, inputs.probe(), *asked, *known)
     _check_lengths(inputs, reader)
     return reader
 
 
-def _work(job: Extraction, key: str, batch_size: int | None) -> Work:
+def _work(job: Extraction, batch_size: int | None) -> Work:
     size = _batch_size(job) if batch_size is None else check_count("batch_size", batch_size)
-    identity = {"key": key, "sketches": sketch(job.pilot), "tables": _tables(job)}
+    identity = {"key": "", "sketches": sketch(job.pilot), "tables": _tables(job)}
     read = partial(_batches, job, size=size, precision=job.precision)
     return Work(read, job.data.samples, identity, _bytes_per_sample(job), size)
+
+
+def _lasting_work(job: Extraction, batch_size: int | None) -> Work:
+    """The work with its key, which takes a pass over the data that a temporary store is spared."""
+    work, parts = _work(job, batch_size), _parts(job)
+    key = _key(parts, *sample_fields(job.data.samples).values())
+    hashes = {name: fingerprint(part) for name, part in parts.items()}
+    identity = {**work.identity, "key": key, "hashes": hashes}
+    return replace(work, identity=identity, upgrade=partial(_upgraded, job, parts, identity))
 
 # %% ../../nbs/3_features/301_extraction.ipynb #3b3fc4e0
 class Extraction:
@@ -218,6 +265,7 @@ class Extraction:
         picked = pick_precision(request.precision, self.device)  # refuses before the model loads
         direction = request.direction
         self.direction = None if direction is None else as_tensor("direction", direction)
+        self.given = model
         self.backbone = backbone = open_backbone(model)
         self.precision = autocast_for(backbone.model, request.precision, picked)
         transform = backbone.transform if request.transform is None else request.transform
@@ -243,16 +291,16 @@ class Extraction:
         if cache is None:
             scratch = tempfile.TemporaryDirectory(prefix="centroid_affinity-")
             with borrowed(self.net), _uncompiled():
-                work = _work(self, "", batch_size)
+                work = _work(self, batch_size)
                 return stored(Path(scratch.name), work, ProcessGroup(), keep_alive=scratch)
-        work, group = _work(self, _key(self), batch_size), current_process_group()
+        work, group = _lasting_work(self, batch_size), current_process_group()
         folder = group.first(lambda: make_folder(_place_in(make_folder(cache), work, self.request)))
         with borrowed(self.net), _uncompiled():
             return stored(folder, work, group, overwrite=True)
 
     def save(self, out: PathLike, batch_size: int | None, overwrite: bool) -> Features:
         """The features in the store `out`. `batch_size` and `overwrite` are as in `extract`."""
-        work = _work(self, _key(self), batch_size)
+        work = _lasting_work(self, batch_size)
         with borrowed(self.net), _uncompiled():
             return stored(make_folder(out), work, current_process_group(), overwrite=overwrite)
 

@@ -13,7 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import InputError, check_choice, check_finite
-from .anatomy import classifiers, last_block, pooled_output
+from centroid_affinity.features.anatomy import (
+    check_headless,
+    classifiers,
+    last_block,
+    pooled_output,
+)
 from .objects import library_of
 from .sharpness import SoftSite, has_kinks, soft_site
 from .survey import Survey
@@ -232,11 +237,13 @@ def open_reader(
     choice: TokenChoice,
     direction: Any = None,
     opens_with_class_token: bool = False,
+    classes: Sequence[str] = (),
 ) -> Reader:
     """Measure a borrowed `model` on the batch `x`, whose last sample is its longest.
 
     `component`, `spaces` and `direction` are as in `extract`, and `choice` picks the tokens.
-    `opens_with_class_token` says whether a tokenizer has put one first.
+    `opens_with_class_token` says whether a tokenizer has put one first. The data's `classes` help
+    to tell a classifier from a backbone.
     """
     probe = _sample(x, -1) if isinstance(x, Mapping) else x
     trace, spaces = trace_of(model, probe), _names("spaces", spaces)
@@ -245,7 +252,9 @@ def open_reader(
     sites = [find_site(model, name) for name in _names("component", component)]
     tables: list[Table] = [(s, space) for s in sites for space in spaces if space != "embedding"]
     tables += [(None, "embedding")] * ("embedding" in spaces)
-    heads = [find_site(model, step.component) for step in classifiers(trace)]
+    heads = [find_site(model, step.component) for step in classifiers(trace, classes)]
+    if "embedding" in spaces and not heads:
+        check_headless(trace, classes)
     needed = [*tables, *((site, "activations") for site, space in tables if space == "centroids")]
     _tensors(model, x, needed, heads, {}, to_the_end=True)  # names a part that ran twice, or never
 

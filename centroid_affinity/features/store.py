@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -110,13 +110,25 @@ class Features(Result):
         return f"Features of {int(self._chosen.sum())} samples\n{self.to_frame()}"
 
 # %% ../../nbs/3_features/310_store.ipynb #ceef3950
+def samples_in(manifest: Mapping[str, Any]) -> Samples:
+    """The samples that a store's `manifest` lists."""
+    return Samples(**manifest["samples"], **manifest.get("grouping", {}))
+
+
 def open_store(
-    folder: Path, *, only: Sequence[int] | None = None, keep_alive: object = None
+    folder: Path,
+    *,
+    only: Sequence[int] | None = None,
+    restated: Mapping[str, Any] | None = None,
+    keep_alive: object = None,
 ) -> Features:
-    """The store in `folder`, or `only` some tables. `keep_alive` lives as long as its rows."""
+    """The store in `folder`, or `only` some tables.
+
+    `restated` stands in for what its manifest says of the samples and the tables.
+    `keep_alive` lives as long as its rows.
+    """
     with opened(folder, "features") as manifest:
-        samples = Samples(**manifest["samples"], **manifest.get("grouping", {}))
-        sources = manifest["tables"]
+        samples, sources = samples_in(restated or manifest), (restated or manifest)["tables"]
         keys = [(source["component"], source["space"]) for source in sources]
     shards = [map_tensors(folder / name) for name in manifest["files"]]
     tables = {}

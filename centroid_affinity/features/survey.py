@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
 from ..core.devices import generator
 from ..core.errors import InputError
+from ..core.kernels import tree_map
 from .anatomy import classifiers, pooled_output, special_tokens
 from .tokens import Layout
 from .tracing import Facts, Join, Step, Trace, copies

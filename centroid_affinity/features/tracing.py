@@ -9,17 +9,17 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core.errors import InputError
+from ..core.kernels import tree_leaves
 from ..geometry.component import ModelInput, call_model, main_tensor
 
 # %% auto #0
@@ -37,6 +37,18 @@ class Facts:
     from_input: bool = False
     from_weights: bool = False
     norms: Tensor | None = None  # along the last axis, of a module's output with three axes
+    affine: Affine | None = None  # the map that it is a function of, if there is just one
+
+
+@dataclass(frozen=True)
+class Affine:
+    """A product with weights in some `call` of a module, and the operations done `after` it."""
+
+    call: Step
+    reads: Facts
+    width: int
+    is_convolution: bool
+    after: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -87,6 +99,21 @@ def _join(parts: Sequence[Facts], axis: int, before: Join | None) -> Join | None
     first, last = learned.index(False), len(parts) - learned[::-1].index(False)
     return Join(sum(lengths), sum(lengths[:first]), sum(lengths[last:]))
 
+# %% ../../nbs/3_features/306_tracing.ipynb #94cf5e17
+_PRODUCTS = {"linear", "matmul", "__matmul__", "mm", "addmm", "conv1d", "conv2d", "conv3d"}
+
+
+def _last_affine(result: Tensor, given: list[Facts], operation: str, call: Step) -> Affine | None:
+    active = [source for source in given if source.from_input]
+    has_matrix = any(s.from_weights and not s.from_input and len(s.shape) > 1 for s in given)
+    if operation in _PRODUCTS and has_matrix and len(active) == 1:
+        is_convolution = operation.startswith("conv")
+        return Affine(call, active[0], result.shape[1 if is_convolution else -1], is_convolution)
+    maps = [source.affine for source in active if source.affine]
+    if len(maps) < len(active) or len({(m.call, m.reads) for m in maps}) != 1:
+        return None
+    return replace(maps[0], after=frozenset([operation]).union(*(m.after for m in maps)))
+
 # %% ../../nbs/3_features/306_tracing.ipynb #5f0c5433
 def _dense(value: Any) -> list[Tensor]:
     tensors = (leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor))
@@ -121,8 +148,9 @@ def _inherit(
 
 # %% ../../nbs/3_features/306_tracing.ipynb #7adbffb8
 class _Watcher(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, running: list[Step]) -> None:
         super().__init__()
+        self.running = running
         self.known: Any = WeakIdKeyDictionary()
         self.joins: list[Join] = []
         self.layers_run = 0
@@ -144,6 +172,7 @@ class _Watcher(TorchFunctionMode):
     ) -> None:
         facts, given = self.facts(result), [self.facts(source) for source in sources]
         _inherit(facts, result, list(zip(sources, given, strict=True)), operation)
+        facts.affine = _last_affine(result, given, operation, self.running[-1])
         facts.from_input |= any(source.from_input for source in given)
         facts.from_weights |= any(source.from_weights for source in given)
         if axis is not None and result.ndim > 1:
@@ -218,8 +247,8 @@ def _main_facts(watcher: _Watcher, value: Any, *, norms: bool = False) -> Facts 
 
 
 def _watched(model: nn.Module, x: ModelInput) -> Trace:
-    watcher, calls = _Watcher(), Counter[str]()
     running = [Step("", model, -1, None, [])]
+    watcher, calls = _Watcher(running), Counter[str]()
 
     def enter(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         for tensor in _dense((args, kwargs)) if module is model else ():

@@ -31,7 +31,7 @@ from centroid_affinity.core.files import (
 )
 from ..core.processes import ProcessGroup, sole_writer
 from ..core.rows import Rows, Samples
-from .store import Features, open_store
+from .store import Features, open_store, samples_in
 from .tokens import Block
 
 # %% auto #0
@@ -43,13 +43,17 @@ Identity: TypeAlias = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Work:
-    """The rows to be stored. `read` gives, for each batch of some samples, a block per table."""
+    """The rows to be stored. `read` gives, for each batch of some samples, a block per table.
+
+    `upgrade` restates the identity that an earlier release wrote, as it would be written today.
+    """
 
     read: Callable[[range], Iterable[list[Block]]]
     samples: Samples
     identity: Identity
     bytes_per_sample: float
     batch_size: int
+    upgrade: Callable[[Identity], Identity] = dict
 
 
 def sketch(blocks: list[Block]) -> list[list[float]]:
@@ -66,6 +70,53 @@ def sample_fields(samples: Samples) -> dict[str, Any]:
     grouping = {key: value for key in ("groups", "copies_left_out") if (value := fields.pop(key))}
     return {"samples": fields} | ({"grouping": grouping} if grouping else {})
 
+# %% ../../nbs/3_features/311_writing.ipynb #6ed9da95
+_PARTS = {
+    "layers": "of a model with other layers",
+    "inputs": "of samples with other content or preprocessing",
+    "thinning": "with another tokens_per_sample, or another seed for it",
+    "direction": "with another direction",
+}
+
+
+def class_of_each(samples: Samples) -> list[str | None]:
+    """The name of the class of each of the `samples`, which does not depend on their numbering."""
+    return [samples.classes[label] if label >= 0 else None for label in samples.labels]
+
+
+def _other_description(now: Samples, then: Samples) -> str | None:
+    if moved := sum(a != b for a, b in zip(now.splits, then.splits, strict=True)):
+        return (
+            f"with another split, in which {moved:,} of the {len(now):,} samples change sides "
+            "(a drawn split depends on seed, and on the release that drew it)"
+        )
+    if class_of_each(now) != class_of_each(then):
+        return "with other labels"
+    names = {
+        "paths": "names",
+        "classes": "classes",
+        "groups": "groups",
+        "copies_left_out": "copies",
+    }
+    changed = (word for key, word in names.items() if getattr(now, key) != getattr(then, key))
+    return next((f"whose samples have other {word}" for word in changed), None)
+
+
+def _other_key(work: Work, held: Identity) -> str:
+    now, then = work.samples, samples_in(held) if "samples" in held else None
+    if then and len(then) != len(now):
+        copies = now.copies_left_out - then.copies_left_out
+        if copies == len(then) - len(now) > 0:
+            return f"with held-out copies of training samples ({copies:,}), which are now left out"
+        return f"of {len(then):,} samples, not {len(now):,}"
+    if "hashes" not in held:  # an earlier release's, whose key cannot be taken apart
+        reason = _other_description(now, then) if then and then.splits != now.splits else None
+        return reason or "with other samples, preprocessing, layers, direction or tokens_per_sample"
+    for part, reason in _PARTS.items():
+        if held["hashes"][part] != work.identity["hashes"][part]:
+            return reason
+    return (then and _other_description(now, then)) or "with other labels, names, groups or split"
+
 # %% ../../nbs/3_features/311_writing.ipynb #85ddf21e
 def _names(identity: Identity) -> list[tuple[str | None, str]]:
     return [(table["component"], table["space"]) for table in identity["tables"]]
@@ -76,48 +127,50 @@ def _settings(identity: Identity) -> list[dict[str, Any]]:
     return [{k: v for k, v in table.items() if k not in labels} for table in identity["tables"]]
 
 
-def _conflict(wanted: Identity, held: Identity) -> str | None:
+def _conflict(work: Work, held: Identity) -> str | None:
+    wanted = work.identity
     if wanted["tables"][0].get("weights") != held["tables"][0].get("weights"):
         return "of a model with other weights"
     if wanted["key"] != held["key"]:
-        return "with other data, split, preprocessing, layers, direction or tokens_per_sample"
+        return _other_key(work, held)
     for place, name in enumerate(_names(wanted)):
         if name not in _names(held):
             continue
         there = _names(held).index(name)
         new, old = _settings(wanted)[place], _settings(held)[there]
         if changed := [key for key in new | old if new.get(key) != old.get(key)]:
-            return f"with {changed[0]}={old.get(changed[0])!r}, not {new.get(changed[0])!r}"
+            key = changed[0]
+            return f"with {key}={old.get(key)!r}, not {new.get(key)!r}, for the {name[1]}"
         now, then = torch.tensor(wanted["sketches"][place]), torch.tensor(held["sketches"][there])
         if (then - now).norm() > 1e-3 * now.norm():
             return f"whose {name[1]} differ from those that the model gives now"
     return None
 
 # %% ../../nbs/3_features/311_writing.ipynb #25de859d
-def _held(folder: Path) -> Identity | None:
+def _held(folder: Path, work: Work) -> Identity | None:
     with suppress(NotFoundError):
-        return read_manifest(folder, "features")
+        return work.upgrade(read_manifest(folder, "features"))
     return None
 
 
-def _unfinished(folder: Path) -> Identity | None:
+def _unfinished(folder: Path, work: Work) -> Identity | None:
     with suppress(OSError, ValueError, KeyError, TypeError):
         plan: Identity = json.loads((folder / "unfinished.json").read_bytes())
         if int(plan["run"], 16) >= 0 and plan["per_shard"] > 0 and _names(plan):
-            return plan
+            return work.upgrade(plan)
     return None
 
 
-def obstacle(folder: Path, identity: Identity) -> str | None:
-    """What would be lost from `folder` if a store with this `identity` were written there."""
-    held, plan = _held(folder), _unfinished(folder)
-    if held and (reason := _conflict(identity, held)):
+def obstacle(folder: Path, work: Work) -> str | None:
+    """What would be lost from `folder` if this `work` were written there."""
+    identity, held, plan = work.identity, _held(folder, work), _unfinished(folder, work)
+    if held and (reason := _conflict(work, held)):
         return f"features {reason}"
     is_served = held and set(_names(identity)) <= set(_names(held))
     if plan and not is_served and any(folder.glob(f"shard-{plan['run']}-*")):
         tables = {*_names(identity), *(_names(held) if held else ())}
         other = "of other spaces or components" if tables != set(_names(plan)) else None
-        if reason := _conflict(identity, plan) or other:
+        if reason := _conflict(work, plan) or other:
             return f"an unfinished extraction {reason}"
     return None
 
@@ -142,7 +195,7 @@ def _joined(work: Work, held: Identity, features: Features) -> Work:
     lists = {k: held[k] + [work.identity[k][n] for n in new] for k in ("sketches", "tables")}
     added = [features[name] for name in _names(held) if name not in _names(work.identity)]
     more = sum(len(rows) * (4 * rows.width + 16) for rows in added) / len(work.samples)
-    identity = {"key": held["key"], **lists}
+    identity = {**work.identity, **lists}
     return replace(
         work, read=read, identity=identity, bytes_per_sample=work.bytes_per_sample + more
     )
@@ -150,8 +203,8 @@ def _joined(work: Work, held: Identity, features: Features) -> Work:
 # %% ../../nbs/3_features/311_writing.ipynb #941af1cf
 def _plan(folder: Path, work: Work) -> tuple[str, int]:
     """The prefix of this run's shards, and the samples in each. A matching old plan stands."""
-    old = _unfinished(folder)
-    if old and _names(old) == _names(work.identity) and not _conflict(work.identity, old):
+    old = _unfinished(folder, work)
+    if old and _names(old) == _names(work.identity) and not _conflict(work, old):
         return f"shard-{int(old['run'], 16):08x}", int(old["per_shard"])
     that_fit = int((128 << 20) / (work.bytes_per_sample * work.batch_size))
     wanted = max(8, math.ceil(len(work.samples) / work.batch_size / 100))
@@ -232,19 +285,24 @@ def _write(folder: Path, work: Work, group: ProcessGroup) -> None:
     group.first(finish)
 
 # %% ../../nbs/3_features/311_writing.ipynb #a25be590
+def _opened(folder: Path, work: Work, held: Identity, keep_alive: object = None) -> Features:
+    places = [_names(held).index(name) for name in _names(work.identity)]
+    return open_store(folder, only=places, restated=held, keep_alive=keep_alive)
+
+
 def _still_to_write(folder: Path, work: Work, overwrite: bool) -> Work | Features:
-    if (lost := obstacle(folder, work.identity)) and not overwrite:
+    if (lost := obstacle(folder, work)) and not overwrite:
         raise InputError(
             f"{folder} holds {lost}. Give another folder as out, or pass overwrite=True to "
             "replace what is there."
         )
-    held, wanted = _held(folder), _names(work.identity)
-    if held is None or _conflict(work.identity, held):
+    held, wanted = _held(folder, work), _names(work.identity)
+    if held is None or _conflict(work, held):
         return work
     try:
         if set(wanted) <= set(_names(held)):
-            return open_store(folder, only=[_names(held).index(name) for name in wanted])
-        return _joined(work, held, open_store(folder))
+            return _opened(folder, work, held)
+        return _joined(work, held, open_store(folder, restated=held))
     except FormatError as error:
         if overwrite or set(_names(held)) <= set(wanted):
             return work
@@ -282,9 +340,7 @@ def stored(
         with sole_writer(folder, group):
             if not all(group.each(is_served)):  # another run may have finished meanwhile
                 _write(folder, found[0], group)
-            places = [
-                _names(read_manifest(folder, "features")).index(n) for n in _names(work.identity)
-            ]
-            found[0] = open_store(folder, only=places, keep_alive=keep_alive)
+            held = work.upgrade(read_manifest(folder, "features"))
+            found[0] = _opened(folder, work, held, keep_alive)
     features: Features = found[0]
     return features

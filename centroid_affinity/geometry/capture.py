@@ -15,9 +15,9 @@ from typing import Any, overload
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
 
 from ..core.errors import InputError, as_tensor
+from ..core.kernels import tree_map
 from centroid_affinity.geometry.component import (
     Call,
     ModelInput,

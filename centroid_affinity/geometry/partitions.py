@@ -11,11 +11,11 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..core.devices import own_modes, seeded
 from ..core.dictionary import Dictionary
 from ..core.errors import InputError, check_count, check_finite
+from ..core.kernels import tree_leaves, tree_map_only
 from .capture import capture
 from .component import borrowed, find_site, weight_of
 from centroid_affinity.geometry.cutting import (

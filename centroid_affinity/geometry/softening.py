@@ -64,15 +64,19 @@ class Softened(Pointwise):
     """An activation with its corners rounded."""
 
     hard: nn.Module
+    weight: Tensor
 
     def __init__(self, hard: nn.Module, rule: Softening) -> None:
         super().__init__()
         vars(self)["hard"] = hard  # not a child, so that names stay as they were
-        self.rule, self._parameters = rule, hard._parameters
+        self.rule = rule
+        for name, parameter in hard.named_parameters(recurse=False):
+            self.register_parameter(name, parameter)
 
     def forward(self, h: Tensor) -> Any:
         with Intercept(self.rule, Scope()):
-            return self.hard.forward(h)
+            is_learned = isinstance(self.hard, nn.PReLU)
+            return F.prelu(h, self.weight) if is_learned else self.hard.forward(h)
 
     def extra_repr(self) -> str:
         return f"{self.hard}, sharpness={self.rule.sharpness:g}"
@@ -100,6 +104,8 @@ class _Hardening(Rule):
 
     def module(self, module: nn.Module) -> nn.Module | None:
         if isinstance(module, Softened):
+            for key, parameter in module.named_parameters():  # loading may have replaced them
+                module.hard.register_parameter(key, parameter)
             return module.hard
         name = type(module).__name__.lower() if is_activation(module) else ""
         # Libraries also write these out as formulas, which no function's name would give away.

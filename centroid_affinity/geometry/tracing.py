@@ -14,10 +14,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 from ..core.errors import InputError
+from ..core.kernels import TorchDispatchMode, tree_leaves, tree_map
 from .component import Call, main_tensor
 from .kinks import REWRITES
 

@@ -192,3 +192,10 @@ def test_attribution_equals_pruning(name, directed):
 def test_bad_input(call, message):
     with pytest.raises(ca.InputError, match=message):
         call(*attribution_case("deep")[:2])
+
+
+def test_a_softened_prelu_follows_slopes_that_are_loaded_into_it():
+    softened, h = ca.soften(nn.PReLU(), sharpness=2), noise(9, 4)
+    softened.load_state_dict({"weight": torch.tensor([0.5]).to(h)}, assign=True)
+    assert_same(softened(h), ramp(h) - 0.5 * ramp(-h))
+    assert_same(ca.harden(softened)(h), F.leaky_relu(h, 0.5))
