@@ -20,7 +20,6 @@ from ..core.errors import InputError, check_choice, check_count
 from ..core.kernels import affine
 from ..core.results import listed
 from ..core.rows import Matrix, Rows, as_rows, moments
-from ..dictionaries.sparse_step import largest
 
 # %% auto #0
 __all__ = ['null_dictionary']
@@ -55,7 +54,7 @@ class Null(Dictionary):
 
     def encode_batch(self, x: Tensor) -> Tensor:
         scores = affine(x - self.mean, self.directions)
-        values, atoms = largest(scores, self.k)
+        values, atoms = scores.topk(self.k, sorted=False)
         return scores.zero_().scatter_(1, atoms, values.relu())
 
     def decode_batch(self, codes: Tensor) -> Tensor:

@@ -19,7 +19,6 @@ from ..core.kernels import affine
 from ..core.processes import ProcessGroup
 from centroid_affinity.dictionaries.sparse_step import (
     Pattern,
-    largest,
     sparse_decode,
     sparse_linear,
     top_scores,
@@ -215,7 +214,7 @@ class TopK(LinearEncoder):
     format_name = "sae/topk"
 
     def activation(self, pre_acts: Tensor) -> Tensor:
-        values, top_indices = largest(pre_acts, self.k)
+        values, top_indices = pre_acts.topk(self.k, sorted=False)
         codes = torch.zeros_like(pre_acts) if pre_acts.requires_grad else pre_acts.zero_()
         return codes.scatter_(1, top_indices, values.relu())
 

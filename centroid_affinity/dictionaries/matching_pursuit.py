@@ -11,14 +11,13 @@ from torch import Tensor
 
 from ..core.kernels import affine
 from .autoencoder import Batch, SparseAutoencoder
-from .sparse_step import largest
 
 # %% auto #0
 __all__ = []
 
 # %% ../../nbs/4_dictionaries/403_matching_pursuit.ipynb #c401ec8b
 def _best(scores: Tensor) -> tuple[Tensor, Tensor]:
-    value, atom = largest(scores, 1)
+    value, atom = scores.max(1, keepdim=True)
     return value.relu(), atom[:, 0]
 
 

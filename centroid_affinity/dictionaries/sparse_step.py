@@ -5,7 +5,6 @@
 # %% ../../nbs/4_dictionaries/440_sparse_step.ipynb #6cb34f8f
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -104,34 +103,21 @@ def sparse_linear(
     biases = per_atom(bias, pattern)
     return attached + (biases - biases.detach())
 
-# %% ../../nbs/4_dictionaries/440_sparse_step.ipynb #dd9b181c
+# %% ../../nbs/4_dictionaries/440_sparse_step.ipynb #be4788f9
 def largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Each row's `k` largest `scores` and their columns, in no particular order."""
-    n, c = scores.shape
-    size = next(size for size in range(math.isqrt(c // k), 0, -1) if c % size == 0)
-    if size < 3 or (k == 1 and (c <= 64 or scores.is_cuda)):
-        return scores.max(1, keepdim=True) if k == 1 else scores.topk(k, sorted=False)
-    groups = scores.view(n, size, c // size)
-    best = largest(groups.amax(1), k)[1]
-    values, places = largest(groups.gather(2, best[:, None].expand(n, size, k)).flatten(1), k)
-    member = torch.arange(size, device=scores.device)[:, None] * (c // size)
-    return values, (best[:, None] + member).flatten(1).gather(1, places)
+    return scores.topk(k, sorted=False)
 
-# %% ../../nbs/4_dictionaries/440_sparse_step.ipynb #be4788f9
+
 @torch.no_grad()
 def top_scores(
     x: Tensor, weight: Tensor, bias: Tensor, k: int, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """The `k` largest of `x @ weight.T + bias` in each row, with the product done in `dtype`.
-
-    A row with fewer than `k` positive scores is filled with any of its others.
-    """
+    """The `k` largest of `x @ weight.T + bias` in each row, with the product done in `dtype`."""
     weight, bias = weight.to(dtype), bias.to(dtype)
     # Under 32 MB, a CPU's allocator reuses one block, and need not map fresh memory each time.
     height = max(1, (2**30 if x.is_cuda else 30 * 2**20) // (len(weight) * dtype.itemsize))
-    # Positive floats are in the same order as their bits, which a CPU compares faster.
-    keys = torch.int16 if x.is_cpu and dtype == torch.bfloat16 else dtype
     parts = x.to(dtype).split(height)
-    found = [largest(affine(part, weight, bias).view(keys), k) for part in parts]
+    found = [affine(part, weight, bias).topk(k, sorted=False) for part in parts]
     values, atoms = zip(*found, strict=True)
-    return torch.cat(values).view(dtype).to(x.dtype), torch.cat(atoms)
+    return torch.cat(values).to(x.dtype), torch.cat(atoms)

@@ -17,7 +17,6 @@ from ..core.kernels import affine
 from .autoencoder import Batch, LinearEncoder, sparse_loss
 from centroid_affinity.dictionaries.sparse_step import (
     Pattern,
-    largest,
     per_atom,
     sparse_linear,
 )
@@ -48,9 +47,9 @@ class Thresholded(LinearEncoder):
         self.threshold.add_(amount).clamp_(min=0)
 
     def finalise(self, held_out: Batch) -> None:
-        margins = (self.pre_acts(held_out.z) - self.threshold).view(1, -1)
+        margins = (self.pre_acts(held_out.z) - self.threshold).flatten()
         wanted = min(self.k * len(held_out.z) + 1, margins.numel())
-        top = largest(margins, wanted)[0][0]
+        top = margins.topk(wanted, sorted=False).values
         # Halfway between two margins, so that rounding decides nothing even on these rows.
         self.tighten(top.topk(min(2, wanted), largest=False).values.mean())
 
@@ -58,7 +57,7 @@ class Thresholded(LinearEncoder):
 def _top_places(flat: Tensor, count: int) -> Tensor:
     """Where the `count` largest numbers are, in ascending order."""
     if not flat.is_cpu or flat.dtype == torch.bfloat16:
-        return largest(flat[None], count)[1][0].sort().values
+        return flat.topk(count, sorted=False).indices.sort().values
     # A CPU's topk gives one long row one thread and no vector instructions. NumPy has the latter.
     size = math.isqrt(len(flat) // count)
     peaks = flat[: len(flat) // size * size].view(size, -1).amax(0).numpy(force=True)
