@@ -35,3 +35,14 @@ def test_audit():
         expected = plain["centroids"].trained[metric]
         assert found["centroids"].trained[metric] == pytest.approx(expected, abs=0.05)
     assert "data:image/jpeg" in ca.pages.audit_explorer(found).markup
+
+
+def test_verdicts_on_rows_that_lie_on_the_gpu():
+    x = torch.randn(400, 12, generator=torch.Generator().manual_seed(9))
+    labels = (x[:, :3] > 0).float().masked_fill(x[:, 3:6] > 1, torch.nan)
+    sae = ca.null_dictionary(x, "rows", n_atoms=24, k=3, device="cpu")
+    for per_concept in (True, False):
+        plain = ca.calibrate(sae, labels, x, per_concept=per_concept, device="cpu")
+        found = ca.calibrate(sae, labels.cuda(), x.cuda(), per_concept=per_concept)
+        for column in ("observed", "rows"):
+            assert list(found[column]) == pytest.approx(list(plain[column]), abs=0.02)
