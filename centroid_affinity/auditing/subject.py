@@ -99,7 +99,7 @@ def _without_a_table(samples: Samples, cub: Path | None) -> tuple[Targets, str]:
     if cub and (cub / "attributes").is_dir():
         return join_samples(cub_concepts(cub), samples), "CUB's attributes"
     one_hot, origin = torch.eye(len(samples.classes)), "the classes, as no concept table was given"
-    return Targets(_in_words(samples.classes), one_hot, torch.tensor(samples.labels)), origin
+    return Targets(_in_words([*samples.classes]), one_hot, samples.class_places()), origin
 
 
 def _learnable(targets: Targets, train: Tensor) -> Targets:

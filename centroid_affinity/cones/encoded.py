@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -68,7 +68,7 @@ WITHIN, AMONG_CLASSES, AMONG_SAMPLES = "within classes", "among classes", "among
 
 
 def shuffle_levels(
-    labels: Array, classes: Array, names: Sequence[str], class_names: Sequence[str]
+    labels: Array, classes: Array, names: Sequence[str], class_names: Mapping[int, str]
 ) -> Array:
     """For each concept, where its labels are shuffled."""
     import pandas as pd
@@ -79,7 +79,7 @@ def shuffle_levels(
         return np.full(len(names), AMONG_SAMPLES)
     varies, has = (high - low > 1e-6).any().to_numpy(), (high > high.min()).to_numpy()
     single = ~varies & (has.sum(0) == 1)
-    marked = [class_names[c] if 0 <= c < len(class_names) else c for c in high.index[has.argmax(0)]]
+    marked = [class_names.get(c, c) for c in high.index[has.argmax(0)]]
     is_named = [
         bool(re.search(rf"(?<![^\W_]){re.escape(str(c))}(?![^\W_])", name, re.IGNORECASE))
         for c, name in zip(marked, names, strict=True)

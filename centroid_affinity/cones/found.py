@@ -31,7 +31,7 @@ from centroid_affinity.cones.nulls import (
 )
 from ..core.devices import generator
 from ..core.dictionary import Dictionary, check_dictionary, check_rows, placed
-from ..core.rows import Rows, as_rows
+from ..core.rows import Rows, as_rows, by_label
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -166,7 +166,7 @@ class ConceptTests:
         self.device, self.seed = device, seed
         labels = np.concatenate([train.labels, test.labels])
         classes = np.concatenate([train.classes, test.classes])
-        self.levels = shuffle_levels(labels, classes, names, test.rows.classes)
+        self.levels = shuffle_levels(labels, classes, names, by_label(test.rows.classes))
         self.cohorts = list(cohorts_of(train, test, self.levels, seed))
 
     @cached_property

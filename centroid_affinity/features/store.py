@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -70,7 +71,7 @@ class Features(Result):
 
     @property
     def classes(self) -> list[str]:
-        return list(self._samples.classes)
+        return copy(self._samples.classes)
 
     @property
     def samples(self) -> pd.DataFrame:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ..core.devices import generator
 from ..core.errors import InputError, check_choice, check_count
-from ..core.rows import Rows, as_rows
+from ..core.rows import Rows, as_rows, by_label
 from ..core.style import COLOURS, axes, literal
 from .affinity import Affinity, as_points
 
@@ -76,7 +76,8 @@ def cloud(
     check_choice("method", method, ["pca", "tsne"])
     rows = as_rows(points, "points", at_least=2)
     if labels is None and isinstance(points, Rows) and points.classes:
-        labels = np.array([*points.classes, "no class"])[points.labels.numpy()]
+        names = by_label(points.classes)
+        labels = np.array([names.get(label, "no class") for label in points.labels.tolist()])
     if labels is not None and len(labels) != len(rows):
         raise InputError(f"There are {len(labels)} labels for {len(rows)} points.")
     order = torch.randperm(len(rows), generator=generator(seed))  # no class is drawn on top

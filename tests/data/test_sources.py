@@ -364,3 +364,17 @@ def test_records_give_splits_and_groups_as_manifests_do():
     sides = ["test"] * 4 + ["train"] * 4
     given = [record | {"partition": side} for record, side in zip(records, sides, strict=True)]
     assert open_data(given).samples.splits == sides
+
+
+@pytest.mark.filterwarnings("ignore::centroid_affinity.CentroidAffinityWarning")
+def test_labels_with_gaps_keep_their_names_in_audits_and_plots():
+    y = torch.tensor([1, 500, 20000]).repeat(20)
+    x = torch.eye(3).repeat(20, 2) + 0.05 * torch.randn(60, 6, generator=torch.manual_seed(0))
+    model = nn.Sequential(nn.Linear(6, 8), nn.GELU(), nn.Linear(8, 3))
+    features = ca.extract(model, (x, y), "1", spaces="activations")
+    legend = ca.plots.cloud(features["activations"]).get_legend().get_texts()
+    assert features.classes[500] == "500"
+    assert {t.get_text() for t in legend} == {*features.classes}
+    result = ca.audit(model, (x, y), component="1", spaces="activations", steps=20)
+    assert result.setting["classes"] == 3 and result.targets.names == features.classes
+    assert result.targets.of(torch.arange(60)).equal(torch.eye(3).repeat(20, 1))
