@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
 from ..core.devices import Device, pick_device, seeded
 from centroid_affinity.core.dictionary import (
@@ -24,6 +23,7 @@ from centroid_affinity.core.dictionary import (
 )
 from ..core.errors import InputError, check_choice, some
 from ..core.files import PathLike
+from ..core.kernels import tree_map
 from ..core.results import Result
 from ..core.rows import Rows, Samples, as_rows, by_label
 from ..data.sources import Data, Part, open_data

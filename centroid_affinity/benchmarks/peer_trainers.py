@@ -17,7 +17,6 @@ from torch import Tensor
 
 from ..core.devices import autocast
 from ..core.errors import warn
-from ..dictionaries.sparse_step import largest
 from ..dictionaries.training import Plan
 
 # %% auto #0
@@ -80,7 +79,7 @@ class Peer:
 
 # %% ../../nbs/benchmarks/04_peer_trainers.ipynb #65019b82
 def _cut(margins: Tensor, active: float) -> Tensor:
-    return largest(margins.reshape(1, -1), round(active * len(margins)))[0].min()
+    return margins.flatten().topk(round(active * len(margins)), sorted=False).values.min()
 
 
 class Overcomplete(Peer):

@@ -104,11 +104,6 @@ def sparse_linear(
     return attached + (biases - biases.detach())
 
 # %% ../../nbs/4_dictionaries/440_sparse_step.ipynb #be4788f9
-def largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Each row's `k` largest `scores` and their columns, in no particular order."""
-    return scores.topk(k, sorted=False)
-
-
 @torch.no_grad()
 def top_scores(
     x: Tensor, weight: Tensor, bias: Tensor, k: int, dtype: torch.dtype

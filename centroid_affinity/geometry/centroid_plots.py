@@ -76,8 +76,8 @@ def cloud(
     check_choice("method", method, ["pca", "tsne"])
     rows = as_rows(points, "points", at_least=2)
     if labels is None and isinstance(points, Rows) and points.classes:
-        names = by_label(points.classes)
-        labels = np.array([names.get(label, "no class") for label in points.labels.tolist()])
+        classes = by_label(points.classes)
+        labels = np.array([classes.get(label, "no class") for label in points.labels.tolist()])
     if labels is not None and len(labels) != len(rows):
         raise InputError(f"There are {len(labels)} labels for {len(rows)} points.")
     order = torch.randperm(len(rows), generator=generator(seed))  # no class is drawn on top

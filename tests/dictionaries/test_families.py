@@ -19,7 +19,7 @@ from centroid_affinity.data.digits import digits
 from centroid_affinity.dictionaries.autoencoder import Batch
 from centroid_affinity.dictionaries.families import FAMILIES
 from centroid_affinity.dictionaries.matching_pursuit import _pursue_plainly, pursue
-from centroid_affinity.dictionaries.sparse_step import largest, top_scores
+from centroid_affinity.dictionaries.sparse_step import top_scores
 from centroid_affinity.dictionaries.thresholds import _top_places
 
 TRAIN, TEST = (part.tensors[0].flatten(1) for part in digits().values())
@@ -174,14 +174,6 @@ def test_revivals_do_not_wreck_a_dictionary_with_more_atoms_than_rows():
     pca = PCA(8).fit(rows.numpy())
     error = (pca.inverse_transform(pca.transform(TEST.numpy())) - TEST.numpy()) ** 2
     assert (sae(TEST) - TEST).square().sum() < error.sum()
-
-
-@pytest.mark.parametrize(("c", "k"), [(7680, 32), (97, 3), (512, 1), (64, 64), (1, 1)])
-def test_largest_is_topk(c, k):
-    scores = torch.randn(9, c, generator=generator(0))
-    values, columns = largest(scores, k)
-    assert torch.equal(values.sort(descending=True).values, scores.topk(k).values)
-    assert torch.equal(scores.gather(1, columns), values)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
