@@ -47,7 +47,9 @@ def test_the_table_of_concepts_finds_which_are_held():
     sae = ca.fit_sae(((amounts * held) @ atoms + noise)[:9000], n_atoms=160, k=3, steps=800)
     table = ca.calibrate(sae, labels, test, per_concept=True)
     found = table.found.to_numpy(bool)
-    assert found[::2].all() and found[1::2].sum() <= 1  # one in twenty passes by luck
+    # An atom may also fire for a concept that training never saw, and so not be found. That holds
+    # the power below 1 here, where test_verdicts.py has clean atoms.
+    assert found[::2].mean() >= 0.8 and not found[1::2].any()
     assert table.correlation[::2].min() > table.correlation[1::2].max() + 0.3
     assert ((sae.atoms[table.best_atom[::2].tolist()] * atoms[:20:2]).sum(1) > 0.9).all()
 
