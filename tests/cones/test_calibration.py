@@ -50,7 +50,7 @@ def test_the_table_of_concepts_finds_which_are_held():
     # An atom may also fire for a concept that training never saw, and so not be found. That holds
     # the power below 1 here, where test_verdicts.py has clean atoms.
     assert found[::2].mean() >= 0.8 and not found[1::2].any()
-    assert table.correlation[::2].min() > table.correlation[1::2].max() + 0.3
+    assert table.correlation[::2].min() ** 2 > table.correlation[1::2].max() ** 2 + 0.3
     assert ((sae.atoms[table.best_atom[::2].tolist()] * atoms[:20:2]).sum(1) > 0.9).all()
 
 
