@@ -52,7 +52,7 @@ def answer(tables: Mapping[str, pd.DataFrame]) -> str:
     if unknown:
         text += f"; for {unknown:,} more, the data cannot tell"
     if differing := [counts for counts in map(_tally, others) if counts != (encoded, found)]:
-        text += "; in other features of it, that is " + ", or ".join(
+        text += "; with another kind of features, the counts are " + ", or ".join(
             "{} and {}".format(*counts) for counts in differing
         )
     return text + "."

@@ -127,8 +127,8 @@ def _advice(model: str, cells: pd.DataFrame) -> tuple[str, str]:
     size = f"{best.n_atoms:,.0f} atoms and k = {best.k:.0f}"
     return (
         f"For {model}, we recommend {FAMILY_NAMES[best.kind]} with {size}.",
-        f"On average it finds the most concepts: {best.found:.3g}, of {best.encoded:g} encoded in "
-        f"{best.concepts:g}. Its mean small cone correlates with the labels at "
+        f"It finds the most concepts, {best.found:.3g} on average, where {best.encoded:g} of "
+        f"{best.concepts:g} are encoded. Its mean small cone correlates with the labels at "
         f"{best.cone_correlation:.2f}, and the rows null's at {best.cone_correlation_rows:.2f}.",
     )
 
