@@ -9,16 +9,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from centroid_affinity.auditing.prompts import (
     PromptRun,
     ablate,
+    asked_of,
     check_sampling,
     layer_scores,
+    rank_by_size,
     ranked,
+    with_effects,
 )
 from ..core.devices import Device, generator
 from ..core.errors import InputError, check_count
@@ -37,14 +39,17 @@ __all__ = ['CircuitResult', 'circuit', 'circuit_summary', 'circuit_claims', 'cir
 # %% ../../nbs/8_experiments/830_circuit_experiment.ipynb #6e3d9182
 _PROMPT = "I climbed up the pear tree and picked a pear. I climbed up the apple tree and picked"
 _MODEL, _LAYER, _NEURON = "gpt2-large", 31, 892
+_RANKINGS = {"plain": "the paper's score", "directed": "the directed score", "effect": "effect"}
 
 # %% ../../nbs/8_experiments/830_circuit_experiment.ipynb #ebcfee40
 @dataclass(frozen=True, eq=False)
 class CircuitResult(Result):
-    """One layer's `neurons` under both scores, and the directed score's best in all `layers`.
+    """One layer's `neurons` under three rankings, and two candidates from each of the `layers`.
 
-    A neuron has a `logit_change` if it is among the top by the `plain` or the `directed` score, is
-    a random `control`, or is `setting["neuron"]`, the one that the report follows.
+    A neuron has a `logit_change` if it is among the top by the `plain` score, the `directed` score
+    or the size of its `effect`, is a random `control`, or is `setting["neuron"]`, the one that the
+    report follows. A layer's candidates are its top `neuron` by the directed score, and the
+    `effect_neuron` whose effect favours the target most.
     """
 
     setting: dict[str, Any]
@@ -64,7 +69,7 @@ class CircuitResult(Result):
     def effects(self) -> dict[str, float]:
         """The median size of the change in the logit, for each group of ablated neurons."""
         neurons, top = self.neurons, self.setting["confirm"]
-        groups = {name: neurons.nsmallest(top, f"{name}_rank") for name in ("plain", "directed")}
+        groups = {name: neurons.nsmallest(top, f"{name}_rank") for name in _RANKINGS}
         groups["control"] = neurons[neurons.control]
         return {name: float(group.logit_change.abs().median()) for name, group in groups.items()}
 
@@ -94,7 +99,9 @@ def _compared(plain: pd.DataFrame, directed: pd.DataFrame) -> pd.DataFrame:
         names = {"attribution": name, "rank": f"{name}_rank", "percentile": f"{name}_percentile"}
         return table[["neuron", *names]].rename(columns=names)
 
-    return columns(directed, "directed").merge(columns(plain, "plain"), on="neuron")
+    both = columns(directed, "directed").merge(columns(plain, "plain"), on="neuron")
+    both["effect"] = directed.effect.to_numpy()
+    return both.assign(effect_rank=rank_by_size(both.effect))
 
 
 def _with_ablations(run: PromptRun, neurons: pd.DataFrame, setting: dict[str, Any]) -> pd.DataFrame:
@@ -102,7 +109,7 @@ def _with_ablations(run: PromptRun, neurons: pd.DataFrame, setting: dict[str, An
     drawn = torch.randperm(len(neurons), generator=generator(setting["seed"]))[: 5 * top]
     neurons = neurons.assign(control=neurons.neuron.isin(drawn.tolist()), logit_change=float("nan"))
     chosen = neurons.control | (neurons.neuron == setting["neuron"])
-    for name in ("plain", "directed"):
+    for name in _RANKINGS:
         chosen[neurons.nsmallest(top, f"{name}_rank").index] = True
     changes = ablate(run, setting["layer"], neurons.neuron[chosen].tolist())
     neurons.loc[chosen, "logit_change"] = changes.numpy()
@@ -112,10 +119,23 @@ def _with_ablations(run: PromptRun, neurons: pd.DataFrame, setting: dict[str, An
 def _best_of_each_layer(run: PromptRun, directed: pd.DataFrame) -> pd.DataFrame:
     from tqdm import tqdm
 
-    layers = directed.drop_duplicates("layer").sort_values("layer").reset_index(drop=True)
-    pairs = tqdm(layers[["layer", "neuron"]].to_numpy(), desc="Ablating", leave=False, delay=2)
-    layers["logit_change"] = [float(ablate(run, layer, [best])) for layer, best in pairs]
-    return layers[["layer", "neuron", "attribution", "logit_change"]]
+    by_score = directed.drop_duplicates("layer")[["layer", "neuron", "attribution", "logit_change"]]
+    by_effect = directed.sort_values("effect", ascending=False).drop_duplicates("layer")
+    by_effect = by_effect[["layer", "neuron", "effect"]].rename(columns={"neuron": "effect_neuron"})
+    layers = by_score.merge(by_effect, on="layer").sort_values("layer").reset_index(drop=True)
+    lines = layers[["layer", "neuron", "effect_neuron"]].to_numpy().tolist()
+    progress = tqdm(lines, desc="Ablating", leave=False, delay=2)
+    changes = torch.stack([ablate(run, layer, pair) for layer, *pair in progress])
+    layers[["logit_change", "effect_logit_change"]] = changes.numpy()
+    return layers
+
+
+def _strongest(layers: pd.DataFrame) -> tuple[int, int]:
+    """The layer and number of the candidate whose ablation lowers the logit most."""
+    by_score = zip(layers.logit_change, layers.layer, layers.neuron, strict=True)
+    by_effect = zip(layers.effect_logit_change, layers.layer, layers.effect_neuron, strict=True)
+    _, layer, neuron = min([*by_score, *by_effect])
+    return int(layer), int(neuron)
 
 
 def _check_neuron(run: PromptRun, layer: int, neuron: int | None) -> None:
@@ -143,8 +163,8 @@ def circuit(
 
     `model`, `target`, `rival`, `radius`, `n`, `tokenizer`, `device` and `seed` are as in
     `prompt_attribution`. With no `prompt`, it is the paper's, with " an" against " a". On GPT-2
-    Large, `layer` and the `neuron` to follow are then the paper's too. Otherwise they are where the
-    directed score leads.
+    Large, `layer` and the `neuron` to follow are then the paper's too. Otherwise they are those of
+    the candidate, two from each layer, whose ablation lowers the logit most.
     """
     from tqdm import tqdm
 
@@ -163,14 +183,14 @@ def circuit(
 
     score = partial(layer_scores, run, radius=radius, n=n, seed=seed)
     every = tqdm(run.blocks, desc="Layers", leave=False, delay=2)
-    directed = ranked(run, {k: score(k, directed=True) for k in every}, 0)
+    directed = with_effects(ranked({k: score(k, directed=True) for k in every}), [run])
     layers = _best_of_each_layer(run, directed)
-    layer = int(layers.layer[layers.logit_change.idxmin()]) if layer is None else layer
+    layer, strongest = _strongest(layers if layer is None else layers[layers.layer == layer])
+    neuron = strongest if neuron is None else neuron
 
-    plain = ranked(run, {layer: score(layer, directed=False)}, 0)
+    plain = ranked({layer: score(layer, directed=False)})
     neurons = _compared(plain, directed[directed.layer == layer])
-    neuron = int(neurons.neuron[0]) if neuron is None else neuron
-    setting = {"model": run.name, "prompt": prompt, **directed.attrs, "layer": layer}
+    setting = {"model": run.name, "prompt": prompt, **asked_of(run), "layer": layer}
     setting |= {"neuron": neuron, "confirm": confirm, "radius": radius, "n": n, "seed": seed}
     setting["as_in_the_paper"] = is_papers and (layer, neuron) == (_LAYER, _NEURON)
     return CircuitResult(setting, _predictions(run), _with_ablations(run, neurons, setting), layers)
@@ -196,10 +216,24 @@ def _ablation(result: CircuitResult) -> str:
         f"{number(before + change, '.2f')}."
     )
 
-# %% ../../nbs/8_experiments/830_circuit_experiment.ipynb #5b60cd94
+# %% ../../nbs/8_experiments/830_circuit_experiment.ipynb #0329c890
+def _comparison(result: CircuitResult) -> tuple[str, str]:
+    """Which ranking's top neurons moved the logit furthest. Rankings may share their top."""
+    effects, top = result.effects(), result.setting["confirm"]
+    best = max(effects[name] for name in _RANKINGS)
+    leaders = " or ".join(title for name, title in _RANKINGS.items() if effects[name] == best)
+    sizes = {name: number(effect, ".2g") for name, effect in effects.items()}
+    return (
+        f"In this layer, the top {top} by {leaders} move the logit furthest when switched off."
+        if best > effects["control"]
+        else f"In this layer, no ranking's top {top} move the logit further than random neurons.",
+        f"The median change is {sizes['effect']} by effect, {sizes['directed']} by the directed "
+        f"score and {sizes['plain']} by the paper's. For random neurons it is {sizes['control']}.",
+    )
+
+
 def _findings(result: CircuitResult) -> list[tuple[str, str]]:
-    setting, line, effects = result.setting, result.followed, result.effects()
-    ranks = f"{line.plain_rank:,.0f} by the paper's score, and {line.directed_rank:,.0f}"
+    setting, line = result.setting, result.followed
     before, after = setting["logit"], setting["logit"] + line.logit_change
     if setting["rival"] is not None and before * after < 0:
         outcome = "reverses the model's preference"
@@ -207,23 +241,15 @@ def _findings(result: CircuitResult) -> list[tuple[str, str]]:
         outcome = (
             f"{'lowers' if after < before else 'raises'} the logit by {abs(after - before):.2g}"
         )
-    best = max(_TITLES, key=lambda name: effects[name])
-    sizes = {name: number(effect, ".2g") for name, effect in effects.items()}
     return [
         (
-            f"Neuron {setting['neuron']} of layer {setting['layer']} ranks {ranks} by the directed "
-            "one.",
+            f"Neuron {setting['neuron']} of layer {setting['layer']} ranks "
+            f"{line.effect_rank:,.0f} by effect, {line.directed_rank:,.0f} by the directed score "
+            f"and {line.plain_rank:,.0f} by the paper's.",
             f"The layer has {len(result.neurons):,} neurons.",
         ),
         (f"Switching it off {outcome}.", _ablation(result)),
-        (
-            f"{_TITLES[best]} picks the neurons that matter most."
-            if effects[best] > effects["control"]
-            else "Neither score picks neurons that matter more than random ones.",
-            f"Ablating one of the top {setting['confirm']} moves the logit by a median of "
-            f"{sizes['directed']} for the directed score and {sizes['plain']} for the paper's. A "
-            f"random neuron moves it by {sizes['control']}.",
-        ),
+        _comparison(result),
     ]
 
 # %% ../../nbs/8_experiments/830_circuit_experiment.ipynb #b358cd6d
@@ -289,29 +315,32 @@ def circuit_scores(result: CircuitResult) -> Html:
 
 
 def circuit_layers(result: CircuitResult) -> Html:
-    """Each layer's top neuron in `result` by the directed score: its score, and its effect."""
+    """What ablating each layer's two candidates in `result` does to the logit."""
     import matplotlib.pyplot as plt
 
-    drawing, pair = plt.subplots(2, figsize=(8.4, 4), sharex=True, layout="constrained")
+    drawing, ax = plt.subplots(figsize=(8.4, 3), layout="constrained")
     layers = result.layers
-    is_studied = layers.layer == result.setting["layer"]
-    colours = np.where(is_studied, COLOURS["centroids"], COLOURS["baseline"])
-    labels = {"attribution": "directed score", "logit_change": "change in logit\nif ablated"}
-    for ax, (column, label) in zip(pair, labels.items(), strict=True):
-        axes(ax).bar(layers.layer, layers[column], color=colours)
-        ax.axhline(0, color="black", lw=0.6)
-        ax.set_ylabel(label)
-    pair[1].set_xlabel("layer")
-    pair[1].locator_params(axis="x", integer=True)
-    return figure(drawing, "The top neuron of each layer. The layer studied above is in orange.")
+    for shift, column, colour, label in (
+        (-0.2, "logit_change", "centroids", "top by the directed score"),
+        (0.2, "effect_logit_change", "baseline", "top by effect for the target"),
+    ):
+        axes(ax).bar(layers.layer + shift, layers[column], 0.4, color=COLOURS[colour], label=label)
+    ax.axhline(0, color="black", lw=0.6)
+    ax.set(xlabel="layer", ylabel="change in logit if ablated")
+    ax.locator_params(axis="x", integer=True)
+    ax.legend()
+    caption = f"Two neurons of each layer. The layer studied above is {result.setting['layer']}."
+    return figure(drawing, caption)
 
 # %% ../../nbs/8_experiments/830_circuit_experiment.ipynb #5c8923c2
 def circuit_neurons(result: CircuitResult) -> Html:
-    """The top neurons of `result` under either score, with what ablating each does."""
+    """The top neurons of `result` in each ranking, by how far ablating each moves the logit."""
     neurons, top = result.neurons, result.setting["confirm"]
-    is_top = np.minimum(neurons.plain_rank, neurons.directed_rank) <= top
+    is_top = neurons[[f"{name}_rank" for name in _RANKINGS]].min(axis=1) <= top
     names = {
         "neuron": "Neuron",
+        "effect_rank": "Effect rank",
+        "effect": "Effect",
         "directed_rank": "Directed rank",
         "directed": "Directed score",
         "plain_rank": "Paper's rank",
@@ -319,5 +348,6 @@ def circuit_neurons(result: CircuitResult) -> Html:
         "logit_change": "Change in logit",
     }
     shown = neurons[is_top | (neurons.neuron == result.setting["neuron"])][list(names)]
-    formats = {"Neuron": "d", "Directed score": ".3f", "Paper's score": ".3f"}
+    shown = shown.sort_values("logit_change", key=abs, ascending=False)
+    formats = {"Neuron": "d", "Effect": "+.3f", "Directed score": ".3f", "Paper's score": ".3f"}
     return table(shown.rename(columns=names), formats | {"Change in logit": "+.3f"})

@@ -66,7 +66,7 @@ def test_scores_and_ablations_are_those_of_cutting_the_weights(family, question)
     mu = centroids(model)
     assert table.attrs["logit"] == pytest.approx(float(logits @ contrast), abs=1e-5)
     assert table["rank"].tolist() == list(range(1, len(table) + 1)) and table.percentile[0] == 100
-    assert table.logit_change.notna().sum() == 3
+    assert table.logit_change.notna().equals((table["rank"] <= 3) | (table.effect_rank <= 3))
     for line in table.head(3).itertuples():
         # In the last layer, a neuron's other positions cannot reach the last token.
         cut = copy.deepcopy(model)
@@ -84,7 +84,79 @@ def test_all_layers_are_each_layer():
     assert every.attribution.is_monotonic_decreasing and len(every) == 64
     for layer in (0, 1):
         one = ca.prompt_attribution(model, "a b", "x", layer=layer, **options)
-        np.testing.assert_allclose(every[every.layer == layer], one, atol=1e-5)
+        shared = one.columns.drop("effect_rank")  # which is across layers
+        np.testing.assert_allclose(every[every.layer == layer][shared], one[shared], atol=1e-5)
+
+
+def margin(model, family, prompt, target, rival, layer, scale):
+    """The logit, with a layer's neurons at the last token multiplied by `scale`."""
+    name, down = FAMILIES[family][:2]
+    module = model.get_submodule(f"{name.replace('1', str(layer))}.{down}")
+
+    def scaled(module, args):
+        return torch.cat([args[0][:, :-1], args[0][:, -1:] * scale], 1)
+
+    with module.register_forward_pre_hook(scaled):
+        logits = model(torch.tensor([as_bytes(prompt)])).logits[0, -1]
+    return logits[ord(target)] - (logits[ord(rival)] if rival else logits.mean())
+
+
+@pytest.mark.parametrize("rival", ["y", None])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_effects_and_ablations_over_prompts_are_those_of_scaling_the_neurons(family, rival):
+    model, prompts, targets = small(family), ["a b", "c", "longer"], ["x", "z", "x"]
+    options = {"n": 4, "tokenizer": as_bytes, "device": "cpu"}
+    table = ca.prompt_attribution(model, prompts, targets, rival, confirm=3, **options)
+    assert all(weight.grad is None for weight in model.parameters())
+    questions, width = list(zip(prompts, targets, strict=True)), len(table) // 2
+
+    def logit(layer, scale):
+        return sum(margin(model, family, *one, rival, layer, scale) for one in questions) / 3
+
+    ones = torch.ones(width, requires_grad=True)
+    effects = torch.cat([torch.autograd.grad(logit(layer, ones), ones)[0] for layer in (0, 1)])
+    in_order = table.sort_values(["layer", "neuron"])
+    np.testing.assert_allclose(in_order.effect, effects, atol=1e-4)
+    by_size = table.sort_values("effect_rank")
+    assert by_size.effect.abs().is_monotonic_decreasing
+    ablated = table.dropna(subset="logit_change")
+    assert set(ablated.index) == {0, 1, 2, *by_size.index[:3]}
+    for line in ablated.itertuples():
+        change = logit(line.layer, torch.arange(width) != line.neuron) - logit(0, 1)
+        assert line.logit_change == pytest.approx(change.item(), abs=1e-4)
+
+    alone = [ca.prompt_attribution(model, *one, rival, **options) for one in questions]
+    scores = [one.sort_values(["layer", "neuron"]).attribution for one in alone]
+    np.testing.assert_allclose(in_order.attribution, np.mean(scores, 0), rtol=1e-5)
+    assert table.attrs == {key: [one.attrs[key] for one in alone] for key in table.attrs}
+    assert np.mean(table.attrs["logit"]) == pytest.approx(logit(0, 1).item(), abs=1e-5)
+
+
+def test_effects_need_no_graph_from_the_caller():
+    model = small("llama")
+    expected = ca.prompt_attribution(model, "a b", n=2, tokenizer=as_bytes)
+    with torch.inference_mode():
+        frozen = copy.deepcopy(model).requires_grad_(False)
+        found = ca.prompt_attribution(frozen, "a b", n=2, tokenizer=as_bytes)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_the_circuit_follows_a_neuron_that_only_the_effect_finds():
+    model = small("gpt2")
+    mlp, words = model.transformer.h[1].mlp, model.lm_head.weight.data
+    message = model.transformer.ln_f.weight.data * (words[ord("x")] - words[ord("y")])
+    mlp.c_proj.weight.data[9], mlp.c_fc.bias.data[9] = message / message.norm(), 8
+    mlp.c_fc.weight.data[:, 9] = 0  # it always fires, and so is no part of any centroid
+    result = ca.experiments.circuit(model, "a b", "x", "y", confirm=1, n=4, tokenizer=as_bytes)
+    assert (result.setting["layer"], result.setting["neuron"]) == (1, 9)
+    assert result.followed.directed_rank == 32
+    changes = [
+        margin(model, "gpt2", "a b", "x", "y", 1, torch.arange(32) != neuron).item()
+        for neuron in result.neurons.neuron
+    ]
+    ablated = result.neurons.assign(true=np.array(changes) - result.setting["logit"]).dropna()
+    np.testing.assert_allclose(ablated.logit_change, ablated.true, atol=1e-4)
+    assert "the top 1 by effect move" in ca.pages.circuit_summary(result).markup
 
 
 @pytest.mark.parametrize(
@@ -98,7 +170,11 @@ def test_all_layers_are_each_layer():
         ({"layer": 2}, "layers 0 to 1"),
         ({"prompt": ""}, "0 tokens"),
         ({"prompt": "a" * 1025}, "takes 1 to 1024"),
-        ({"prompt": ["a", "b"]}, "one text"),
+        ({"prompt": ["a", 1]}, "list of texts, not int"),
+        ({"prompt": []}, "empty list"),
+        ({"prompt": ["a", ""]}, "0 tokens"),
+        ({"prompt": ["a", "b"], "target": ["x"]}, "one for each prompt"),
+        ({"prompt": ["a", "b"], "target": ["x", None]}, "one for each prompt"),
         ({"tokenizer": None}, "Pass tokenizer="),
         ({"confirm": -1}, "confirm"),
         ({"model": torch.nn.Linear(2, 2)}, "AutoModelForCausalLM"),
@@ -122,9 +198,11 @@ def test_the_report_on_a_saved_model(tmp_path):
     metrics = json.loads((tmp_path / "out/metrics.json").read_bytes())["metrics"]
     layer, neuron = metrics["setting"]["layer"], metrics["setting"]["neuron"]
 
-    table = ca.prompt_attribution(**parameters, layer=layer, confirm=1)
-    assert table.neuron[0] == neuron and f"Neuron {neuron} of layer {layer}" in page
-    assert metrics["followed"]["logit_change"] == pytest.approx(table.logit_change[0], abs=1e-5)
+    table = ca.prompt_attribution(**parameters, layer=layer, confirm=32)
+    candidates = table.loc[[0, table.effect.idxmax()]]
+    best = candidates.sort_values("logit_change").iloc[0]
+    assert best.neuron == neuron and f"Neuron {neuron} of layer {layer}" in page
+    assert metrics["followed"]["logit_change"] == pytest.approx(best.logit_change, abs=1e-5)
     assert "&lt;i&gt;a $b" in page and "<i>" not in page
 
 
