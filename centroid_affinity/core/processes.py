@@ -9,6 +9,7 @@ import atexit
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -87,6 +88,9 @@ def _leave() -> None:
 def current_process_group() -> ProcessGroup:
     """The process group, or a group of one if there is none."""
     if dist.is_available() and dist.is_torchelastic_launched() and not dist.is_initialized():
+        # An optimiser imports this later, and its default arguments would then keep the group
+        # alive. Its threads would outlive `_leave`, and now and then abort the process at exit.
+        import_module("torch.distributed.nn")
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
         atexit.register(_leave)
     if dist.is_available() and dist.is_initialized():

@@ -113,6 +113,9 @@ def test_rows_kept_aside_come_from_whole_images():
 
 def test_two_processes_train_as_one(tmp_path):
     body = """
+import atexit, pathlib
+threads = pathlib.Path("/proc/self/task")
+atexit.register(lambda: print(*(name.read_text() for name in threads.glob("*/comm"))))
 rank, found = int(os.environ["RANK"]), {}
 options = dict(k=4, expansion=4, batch_size=255, precision="float32", device="cpu")
 for kind in FAMILIES:
@@ -128,6 +131,7 @@ torch.save(found, f"{folder}/{rank}.pt")
     loopback = "--rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
     result = run_script(tmp_path, body, *launcher.split(), *loopback.split())
     assert result.returncode == 0, result.stderr
+    assert "gloo" not in result.stdout  # a thread that is left at exit can abort the process
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
     options = {"k": 4, "expansion": 4, "batch_size": 255, "precision": "float32", "device": "cpu"}
     for kind in FAMILIES:
