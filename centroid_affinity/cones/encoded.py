@@ -67,6 +67,12 @@ def independent(train: Rows, test: Rows, seed: int) -> Array:
 WITHIN, AMONG_CLASSES, AMONG_SAMPLES = "within classes", "among classes", "among samples"
 
 
+def _bears_name(concept: str, class_name: str) -> bool:
+    if class_name.isdecimal():  # "column 1" only counts columns
+        return bool(re.fullmatch(rf"((is|class|label)[\W_]*)?{class_name}", concept, re.IGNORECASE))
+    return bool(re.search(rf"(?<![^\W_]){re.escape(class_name)}(?![^\W_])", concept, re.IGNORECASE))
+
+
 def shuffle_levels(
     labels: Array, classes: Array, names: Sequence[str], class_names: Mapping[int, str]
 ) -> Array:
@@ -80,10 +86,7 @@ def shuffle_levels(
     varies, has = (high - low > 1e-6).any().to_numpy(), (high > high.min()).to_numpy()
     single = ~varies & (has.sum(0) == 1)
     marked = [class_names.get(c, c) for c in high.index[has.argmax(0)]]
-    is_named = [
-        bool(re.search(rf"(?<![^\W_]){re.escape(str(c))}(?![^\W_])", name, re.IGNORECASE))
-        for c, name in zip(marked, names, strict=True)
-    ]
+    is_named = [_bears_name(name, str(c)) for c, name in zip(marked, names, strict=True)]
     is_class = single & (
         np.array(is_named) | (len(high) > 2 and (has[:, single].sum(1) == 1).all())
     )

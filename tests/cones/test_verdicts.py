@@ -93,6 +93,7 @@ def test_one_concept_is_encoded_among_hundreds_of_coins():
         ([[0], [1]], ["barks"], [None]),
         ([[0, 1], [1, 0]], ["barks", "purrs"], [None, None]),
         ([[1, 0], [0, 1]], ["class 0", "class 1"], [True, True]),
+        ([[1, 0], [0, 1]], ["random_0", "concept 1"], [None, None]),
         ([[1], [1], [0], [0]], ["furry"], [None]),
         (np.eye(3), ["a", "b", "c"], [True] * 3),
         (np.eye(4)[:, [0, 1, 1]], ["is 0", "is 1", "has 10 legs"], [True, True, None]),
