@@ -67,8 +67,8 @@ from centroid_affinity.dictionaries.evaluation import (
     evaluate,
     pooled_codes,
     stability,
-    top_examples,
 )
+from .dictionaries.examples import top_examples
 from .dictionaries.families import fit_sae
 from .dictionaries.probes import probe_accuracy
 from .dictionaries.sae_formats import export_dictionary

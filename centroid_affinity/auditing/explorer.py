@@ -19,7 +19,7 @@ from .one_space import SpaceAudit
 from .subject import Split
 from ..core.html import Html, asset, render
 from ..data.images import embedded
-from ..dictionaries.evaluation import top_examples
+from ..dictionaries.examples import top_examples
 
 if TYPE_CHECKING:
     import pandas as pd
