@@ -9,7 +9,8 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,11 +24,39 @@ from .manifests import text_name
 
 if TYPE_CHECKING:
     import pandas as pd
+    from scipy.sparse import csr_array
 
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/2_data/222_joining.ipynb #9afee155
+# %% ../../nbs/2_data/222_joining.ipynb #025113f4
+@dataclass(frozen=True)
+class Places:
+    """Labels by patch or token. Each sample has `count` places, from the position `first` on.
+
+    `labels` is a boolean `[places, concepts]` matrix, with the samples one after another.
+    """
+
+    labels: csr_array
+    first: Tensor
+    count: Tensor
+
+    def at(self, sample: Tensor, position: Tensor) -> Tensor:
+        """The labels at each `position` of each `sample`; NaN where that is no place."""
+        place = position - self.first[sample]
+        exists = (place >= 0) & (place < self.count[sample])
+        line = (self.count.cumsum(0) - self.count)[sample] + place
+        labels = torch.from_numpy(self.labels[line.where(exists, 0).numpy()].toarray()).float()
+        return labels.masked_fill_(~exists[:, None], torch.nan)
+
+    def totals(self) -> Tensor:
+        """For each sample and concept, the number of places that have it."""
+        line, concept = (torch.from_numpy(part).long() for part in self.labels.nonzero())
+        sample = torch.searchsorted(self.count.cumsum(0), line, right=True)
+        totals = torch.zeros(len(self.count), self.labels.shape[1])
+        return totals.index_put_((sample, concept), torch.ones(()), accumulate=True)
+
+# %% ../../nbs/2_data/222_joining.ipynb #4b8e4830
 @dataclass(frozen=True)
 class Targets:
     """Concept values, kept as a table and an index into it: a row per class stays small."""
@@ -35,13 +64,33 @@ class Targets:
     names: list[str]
     table: Tensor
     index: Tensor
+    places: Places | None = None  # for each line of the table
+
+    @property
+    def by_row(self) -> bool:
+        """Whether the patches or tokens of one sample have labels of their own."""
+        return self.places is not None
 
     def __getitem__(self, chosen: Tensor) -> Targets:
-        return Targets(self.names, self.table, self.index[chosen])
+        return replace(self, index=self.index[chosen])
+
+    def columns(self, keep: Tensor) -> Targets:
+        """Only the concepts in the mask `keep`."""
+        places = self.places and replace(self.places, labels=self.places.labels[:, keep.numpy()])
+        names = [*compress(self.names, keep.tolist())]
+        return Targets(names, self.table[:, keep], self.index, places)
 
     def of(self, chosen: Tensor) -> Tensor:
         """The values for the `chosen` rows; NaN where they are unknown."""
         return self.table[self.index[chosen]]
+
+    def of_rows(self, rows: Rows) -> Tensor:
+        """The values for the `rows`, of targets by sample. A pooled row gets its sample's."""
+        values = self.of(rows.sample)
+        if self.places is None or (rows.position == -1).all():
+            return values
+        labels = self.places.at(self.index[rows.sample], rows.position)
+        return labels.masked_fill_(values.isnan(), torch.nan)
 
     def counts(self) -> tuple[Tensor, Tensor]:
         """For each concept, the sum of its known values over the rows, and their number."""
@@ -54,10 +103,13 @@ class Targets:
 
     def varying(self, chosen: Tensor | slice = slice(None)) -> Tensor:
         """A mask of the concepts that take more than one known value in the `chosen` rows."""
-        used = self.table[self.index[chosen].unique()]
-        return used.nan_to_num(0).amax(0) > used.nan_to_num(1).amin(0)
+        lines = self.index[chosen].unique()
+        highest = lowest = self.table[lines]
+        if self.places is not None:  # what every sample has may still vary within them
+            lowest = lowest * (self.places.totals() == self.places.count[:, None])[lines]
+        return highest.nan_to_num(0).amax(0) > lowest.nan_to_num(1).amin(0)
 
-
+# %% ../../nbs/2_data/222_joining.ipynb #68e2871e
 def _checked(values: Any) -> Tensor:
     table = as_tensor("concepts", values).cpu().float()
     if table.ndim != 2 or 0 in table.shape:
