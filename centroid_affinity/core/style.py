@@ -19,6 +19,7 @@ COLOURS = {
     "centroids": "#d6601d",
     "inputs": "#1a7f4b",
     "embedding": "#7b4fa3",
+    "gradients": "#b0306a",
     "baseline": "#8a929c",
 }
 FAMILY_NAMES = {
@@ -28,6 +29,7 @@ FAMILY_NAMES = {
     "jumprelu": "JumpReLU",
     "mp": "Matching pursuit",
     "archetypal": "Archetypal",
+    "matryoshka": "Matryoshka",
 }
 
 
@@ -61,6 +63,7 @@ METRICS = {key: Metric(*parts) for key, parts in {
     "cone_correlation": ("Mean small cone", "the same, for up to five atoms"),
     "r2_labels": ("R² on the labels", "the share of them that all the atoms together predict"),
     "explained_variance": ("Explained variance", "of the features, by the atoms", ".1%"),
+    "loss_recovered": ("Loss recovered", "by the reconstruction, of what ablating costs", ".1%"),
     "active_atoms": ("Active atoms", "in an average row", ".1f"),
     "dead_share": ("Silent atoms", "never active on the held-out images", ".1%"),
     "probe_accuracy": ("Class from the codes", "accuracy of a linear classifier", ".1%"),

@@ -203,8 +203,7 @@ def sparse_loss(
     """`sae.loss(batch)`, for codes that are `values` at `pattern` and cost this `penalty`."""
     rebuilt = sparse_decode(values, sae.trainable_atoms(batch.dtype), pattern)
     loss = rebuilt.add_(sae.offset).sub_(batch.target).square().sum() + penalty
-    is_active = (values > 0).to(values.dtype)
-    return loss, values.new_zeros(pattern.n_atoms).index_add_(0, pattern.atom, is_active)
+    return loss, pattern.usage(values)
 
 # %% ../../nbs/4_dictionaries/401_autoencoder.ipynb #15aca2cc
 class TopK(LinearEncoder):

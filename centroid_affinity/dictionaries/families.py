@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
@@ -35,6 +36,7 @@ from centroid_affinity.dictionaries.checkpoints import (
     train_with_checkpoints,
 )
 from .matching_pursuit import MatchingPursuit
+from .matryoshka import Matryoshka
 from .thresholds import BatchTopK, JumpReLU, Vanilla
 from .training import Examples, Plan, Trainer, train
 
@@ -44,7 +46,7 @@ __all__ = ['fit_sae']
 # %% ../../nbs/4_dictionaries/405_families.ipynb #fd095585
 FAMILIES: dict[str, type[SparseAutoencoder]] = {
     family.kind: family
-    for family in (Vanilla, TopK, BatchTopK, JumpReLU, MatchingPursuit, Archetypal)
+    for family in (Vanilla, TopK, BatchTopK, JumpReLU, MatchingPursuit, Archetypal, Matryoshka)
 }
 
 # %% ../../nbs/4_dictionaries/405_families.ipynb #756eca23
@@ -202,7 +204,7 @@ def fit_family(
             group.first(lambda: save_result(trainer, folder, key, overwrite))
     return sae
 
-# %% ../../nbs/4_dictionaries/405_families.ipynb #16dce8fd
+# %% ../../nbs/4_dictionaries/405_families.ipynb #6320014a
 def _family(kind: str | type[SparseAutoencoder]) -> type[SparseAutoencoder]:
     if not (isinstance(kind, type) and issubclass(kind, SparseAutoencoder)):
         check_choice("kind", kind, FAMILIES)
@@ -212,6 +214,18 @@ def _family(kind: str | type[SparseAutoencoder]) -> type[SparseAutoencoder]:
     if kind.transcodes:
         raise InputError(f"kind={kind.__name__} is a transcoder. Use fit_transcoder.")
     return kind
+
+
+def _own_settings(
+    family: type[SparseAutoencoder], delta: float | None, prefixes: Sequence[int] | None
+) -> dict[str, Any]:
+    """Those of the settings that were given, each of which belongs to one family."""
+    delta = None if delta is None else check_number("delta", delta, zero=True)
+    given = {"delta": (delta, Archetypal), "prefixes": (prefixes, Matryoshka)}
+    for name, (value, owner) in given.items():
+        if value is not None and not issubclass(family, owner):
+            raise InputError(f"{name} has no meaning for this kind. Use kind={owner.kind!r}.")
+    return {name: value for name, (value, _) in given.items() if value is not None}
 
 # %% ../../nbs/4_dictionaries/405_families.ipynb #4eb26e08
 def fit_sae(
@@ -225,6 +239,7 @@ def fit_sae(
     batch_size: int | None = None,
     learning_rate: float | None = None,
     delta: float | None = None,
+    prefixes: Sequence[int] | None = None,
     precision: str = "auto",
     device: Device = None,
     seed: int = 0,
@@ -233,8 +248,10 @@ def fit_sae(
 ) -> SparseAutoencoder:
     """Train a sparse autoencoder on the rows of `x`.
 
-    `kind` is "vanilla", "topk", "batchtopk", "jumprelu", "mp" or "archetypal", or a family's class.
-    `delta` is an archetypal one's slack, as a share of a typical row's length (0.2).
+    `kind` is "vanilla", "topk", "batchtopk", "jumprelu", "mp", "archetypal" or "matryoshka", or a
+    family's class. `delta` is an archetypal one's slack, as a share of a typical row's length
+    (0.2). `prefixes` lists the sizes of a Matryoshka's inner dictionaries (a sixteenth and a
+    quarter of the atoms).
 
     `n_atoms` is the number of atoms, by default `expansion` times the width of `x`. `k` is how many
     are active in a row. `steps`, `batch_size` and `learning_rate` follow from the size of `x`, and
@@ -247,8 +264,6 @@ def fit_sae(
     `overwrite`.
     """
     family = _family(kind)
-    if delta is not None and not issubclass(family, Archetypal):
-        raise InputError(f"delta has no meaning for kind={kind!r}. Use kind='archetypal'.")
     return fit_family(
         family,
         x,
@@ -264,5 +279,5 @@ def fit_sae(
         seed=seed,
         out=out,
         overwrite=overwrite,
-        **({} if delta is None else {"delta": check_number("delta", delta, zero=True)}),
+        **_own_settings(family, delta, prefixes),
     )

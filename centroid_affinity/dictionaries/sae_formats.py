@@ -29,6 +29,7 @@ from .autoencoder import LinearEncoder, SparseAutoencoder, TopK
 from .classical import PrincipalComponents
 from .imported import ForeignSae, Imported, imported
 from .matching_pursuit import MatchingPursuit
+from .matryoshka import Matryoshka
 from .thresholds import BatchTopK, JumpReLU, Thresholded, Vanilla
 from .transcoder import Transcoder
 
@@ -262,7 +263,7 @@ def read_checkpoint(folder: Path, library: str) -> Imported:
 
 # %% ../../nbs/4_dictionaries/432_sae_formats.ipynb #b95695bd
 _RULES: dict[type[Dictionary], str] = {TopK: "topk", Archetypal: "topk", MatchingPursuit: "pursuit"}
-_RULES |= dict.fromkeys([Vanilla, BatchTopK, JumpReLU], "threshold")
+_RULES |= dict.fromkeys([Vanilla, BatchTopK, JumpReLU, Matryoshka], "threshold")
 
 
 def _from_autoencoder(sae: SparseAutoencoder) -> Imported:

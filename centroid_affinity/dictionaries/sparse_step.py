@@ -44,6 +44,11 @@ class Pattern:
         starts = torch.searchsorted(atom, torch.arange(self.n_atoms, device=atom.device))
         return order, self.row.index_select(0, order), starts
 
+    def usage(self, values: Tensor) -> Tensor:
+        """The number of rows in which each atom is active, where Z holds `values`."""
+        is_active = (values > 0).to(values.dtype)
+        return values.new_zeros(self.n_atoms).index_add_(0, self.atom, is_active)
+
     def times(self, values: Tensor, atoms: Tensor) -> Tensor:
         """`Z @ atoms`, where Z holds `values`. `[n_atoms, d]` gives `[n_rows, d]`."""
         starts = self._row_starts

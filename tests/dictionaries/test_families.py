@@ -139,7 +139,7 @@ def dense_loss(sae, z):
         atoms = F.normalize(sae.logits.softmax(1) @ sae.points + sae.slack, dim=1)
     if sae.kind in ("topk", "archetypal"):
         codes = p.relu() * (p >= p.topk(sae.k).values[:, -1:])
-    elif sae.kind == "batchtopk":
+    elif sae.kind in ("batchtopk", "matryoshka"):
         codes = p.relu() * (p >= p.flatten().topk(sae.k * len(z)).values[-1])
     elif sae.kind == "vanilla":
         codes = p.relu()
@@ -149,7 +149,9 @@ def dense_loss(sae, z):
         kernel, change = ((p - theta).abs() < width / 2) / width, theta - theta.detach()
         codes = p * (p > theta) - (theta * kernel).detach() * change
         penalty = sae.penalty_weight() * ((p > theta).double() - kernel.detach() * change).sum()
-    return (codes @ atoms + sae.offset - z).square().sum() + penalty
+    sizes = (8, 32, 128) if sae.kind == "matryoshka" else (128,)
+    errors = [(codes[:, :n] @ atoms[:n] + sae.offset - z).square().sum() for n in sizes]
+    return sum(errors) / len(sizes) + penalty
 
 
 @every_kind
@@ -163,9 +165,23 @@ def test_sparse_gradients_equal_dense_autograd(kind):
     dense = torch.autograd.grad(expected, learned)
     loss, usage = sae.loss(Batch(z, z, len(z), z.dtype))
     assert torch.isclose(loss, expected, rtol=1e-10)
-    assert usage.sum() == 8 * 64 if kind == "batchtopk" else torch.equal(usage.long(), active)
+    by_batch = kind in ("batchtopk", "matryoshka")
+    assert usage.sum() == 8 * 64 if by_batch else torch.equal(usage.long(), active)
     for ours, theirs in zip(torch.autograd.grad(loss, learned), dense, strict=True):
         assert theirs.any() and torch.allclose(ours, theirs, rtol=1e-8, atol=1e-10)
+
+
+def test_a_matryoshka_of_one_prefix_is_batchtopk():
+    options = {"k": 8, "steps": 20, "precision": "float32"}
+    nested = ca.fit_sae(TRAIN, "matryoshka", prefixes=[], **options)
+    assert torch.allclose(nested.atoms, ca.fit_sae(TRAIN, "batchtopk", **options).atoms, atol=1e-4)
+
+
+def test_a_matryoshkas_first_atoms_rebuild_rows_on_their_own():
+    def error(sae):
+        return (sae.decode(sae.encode(TEST) * (torch.arange(256) < 16)) - TEST).square().sum()
+
+    assert error(on_digits("matryoshka")) < 0.5 * error(on_digits("batchtopk"))
 
 
 def test_revivals_do_not_wreck_a_dictionary_with_more_atoms_than_rows():
@@ -230,6 +246,10 @@ def test_targets_may_have_their_own_width_and_units(kind):
         ({"steps": -1}, "steps must be"),
         ({"delta": 0.1}, "kind='archetypal'"),
         ({"kind": "archetypal", "delta": -1}, "delta must be"),
+        ({"prefixes": [8]}, "kind='matryoshka'"),
+        ({"kind": "matryoshka", "prefixes": [8, 129]}, "only 128 atoms"),
+        ({"kind": "matryoshka", "prefixes": [0.25]}, "each of prefixes must be"),
+        ({"kind": "matryoshka", "prefixes": 8}, "must be a list"),
         ({"learning_rate": float("nan")}, "learning_rate must be"),
         ({"n_atoms": 10**10, "k": 4}, r"needs about [\d,.]+ GB.*Lower n_atoms"),
         ({"x": torch.ones(9, 3)}, "All rows of x are the same"),
