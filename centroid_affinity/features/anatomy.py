@@ -199,14 +199,15 @@ def _is_whole_call(last: Affine) -> bool:
     return is_single_layer or last.call.inputs is last.reads
 
 
-def _library_owner(trace: Trace) -> Step | None:
+def library_owner(trace: Trace) -> Step | None:
+    """The call in `trace` of a library's model, if its output is that of the whole."""
     owner = library_step(trace)
     return owner if owner and (owner is trace.root or _same_output(owner, trace.root)) else None
 
 
 def classifiers(trace: Trace, classes: Sequence[str] = ()) -> list[Step]:
     """The calls in `trace` that turn the embedding into the output, for data of these `classes`."""
-    if owner := _library_owner(trace):
+    if owner := library_owner(trace):
         return _library_heads(owner)
     last = trace.root.outputs and trace.root.outputs.affine
     is_found = last and _is_classifier(trace.root, last, classes) and _is_whole_call(last)
@@ -218,7 +219,7 @@ _ENDS_A_BACKBONE = "elu|silu|mish|swish|softplus|tanh|norm|lstm|gru|rnn|attentio
 
 def check_headless(trace: Trace, classes: Sequence[str]) -> None:
     """Refuse to take the output in `trace` for an embedding, if it may be logits for `classes`."""
-    if _library_owner(trace) or not trace.about_output:
+    if library_owner(trace) or not trace.about_output:
         return
     output = trace.root.outputs or trace.about_output[0][1]
     last, remedy = (

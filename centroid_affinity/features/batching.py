@@ -17,6 +17,7 @@ from ..core.errors import InputError, InputTypeError, some, warn
 from ..data.sources import Data, in_threads
 from .backbones import Backbone, Transform, preparer
 from .objects import config_of, library_of
+from .text_tokens import Token, tokens_of
 from ..geometry.component import ModelInput
 
 # %% auto #0
@@ -74,6 +75,18 @@ def _tokenised(data: Data, tokenizer: Any, limit: int) -> list[Tensor]:
         )
     return texts
 
+# %% ../../nbs/3_features/304_batching.ipynb #bbdc9723
+def _bos_to_add(model: nn.Module, tokenizer: Any) -> Tensor:
+    owners = [tokenizer if library_of(tokenizer) == "transformers" else None, config_of(model)]
+    ids = (getattr(owner, f"{end}_token_id", None) for end in ("bos", "eos") for owner in owners)
+    if (bos := next((n for n in ids if isinstance(n, int)), None)) is None:
+        raise InputError(
+            "prepend_bos needs a start token, and neither the tokenizer nor the model's "
+            "configuration has a bos_token_id. Set one, or leave prepend_bos out."
+        )
+    adds_its_own = library_of(tokenizer) and token_ids(tokenizer, "a")[:1].tolist() == [bos]
+    return torch.tensor([] if adds_its_own else [bos], dtype=torch.long)
+
 # %% ../../nbs/3_features/304_batching.ipynb #00d267c1
 def text_batch(texts: Sequence[Tensor], config: Any = None) -> dict[str, Tensor]:
     """The arguments for a model with this Hugging Face `config`, from the token ids of `texts`."""
@@ -99,6 +112,14 @@ class Inputs:
     texts: list[Tensor] | None = None
     opens_with_class_token: bool = False
     config: Any = None
+    n_added: int = 0  # tokens that were put before the tokenizer's own
+
+    def tokens(self, sample: int) -> list[Token]:
+        """The token at each position of the text `sample`."""
+        if not self.texts:
+            raise InputError("These samples are not texts, so they have no tokens to show.")
+        ids = self.texts[sample].tolist()
+        return tokens_of(self.prepare, self.data.load(sample), ids, self.n_added)
 
     def _one(self, sample: int) -> Tensor:
         x: Tensor = self.texts[sample] if self.texts else self.prepare(self.data.load(sample))
@@ -142,11 +163,20 @@ class Inputs:
 
 # %% ../../nbs/3_features/304_batching.ipynb #51fb8183
 def inputs_for(
-    backbone: Backbone, data: Data, transform: Callable[[Any], Any] | None, seed: int
+    backbone: Backbone,
+    data: Data,
+    transform: Callable[[Any], Any] | None,
+    seed: int,
+    prepend_bos: bool = False,
 ) -> Inputs:
-    """Join `data` to `backbone` by `transform`, which `seed` seeds, or by its preprocessing."""
+    """Join `data` to `backbone` by `transform`, which `seed` seeds, or by its preprocessing.
+
+    With `prepend_bos`, each text begins with the start token.
+    """
     model, first = backbone.model, data.load(0)
     if not isinstance(first, str):
+        if prepend_bos:
+            raise InputError("prepend_bos is for texts, and data holds none. Leave it out.")
         return Inputs(data, preparer(backbone, transform, first), seed)
     is_theirs = library_of(model) == "transformers"
     if library_of(model) and not (
@@ -157,7 +187,9 @@ def inputs_for(
             remedy = "Pass its text_model as model, and its tokenizer as transform."
         raise InputError(f"data is a list of texts, which {backbone.name} does not read. {remedy}")
     tokenizer: Any = own_tokenizer(model, "transform") if transform is None else transform
-    texts = _tokenised(data, tokenizer, longest_text(model, tokenizer))
+    added = _bos_to_add(model, tokenizer) if prepend_bos else torch.zeros(0, dtype=torch.long)
+    texts = _tokenised(data, tokenizer, longest_text(model, tokenizer) - len(added))
+    texts = [torch.cat([added, ids]) for ids in texts]
     known = getattr(config_of(model), "vocab_size", None)
     if known and (largest := max(int(ids.max()) for ids in texts)) >= known:
         raise InputError(
@@ -166,4 +198,4 @@ def inputs_for(
         )
     opener = tokenizer.cls_token_id if library_of(tokenizer) == "transformers" else None
     config = config_of(model) if is_theirs else None
-    return Inputs(data, tokenizer, seed, texts, int(texts[0][0]) == opener, config)
+    return Inputs(data, tokenizer, seed, texts, int(texts[0][0]) == opener, config, len(added))

@@ -20,7 +20,14 @@ import torch
 from torch import nn
 
 from ..core.devices import Device, autocast, pick_device, pick_precision, seeded
-from ..core.errors import InputError, as_tensor, check_count, some, warn
+from centroid_affinity.core.errors import (
+    InputError,
+    InputTypeError,
+    as_tensor,
+    check_count,
+    some,
+    warn,
+)
 from ..core.files import PathLike, check_overwrite, fingerprint, make_folder
 from ..core.processes import ProcessGroup, current_process_group
 from ..core.rows import keep_freed_memory
@@ -32,13 +39,21 @@ from centroid_affinity.features.backbones import (
     weights_fingerprint,
 )
 from .batching import Inputs, inputs_for
+from .gradients import Decision, target_columns
+from .logits import class_outputs
 from centroid_affinity.features.precision import (
     ROUNDING_LIMIT,
     autocast_for,
     rounding_error,
     working_type,
 )
-from .reader import Reader, check_request, open_reader
+from centroid_affinity.features.reader import (
+    Reader,
+    as_names,
+    check_request,
+    open_reader,
+    survey_of,
+)
 from .sharpness import check_sharpness
 from .store import Features, samples_in
 from .tokens import Block, TokenChoice
@@ -51,7 +66,7 @@ from centroid_affinity.features.writing import (
     sketch,
     stored,
 )
-from ..geometry.component import borrowed, main_tensor, weight_of
+from ..geometry.component import ModelInput, borrowed, main_tensor, weight_of
 
 # %% auto #0
 __all__ = ['extract']
@@ -59,7 +74,11 @@ __all__ = ['extract']
 # %% ../../nbs/3_features/301_extraction.ipynb #e01edb0d
 @dataclass(frozen=True)
 class Request:
-    """The settings of `extract` that decide which rows come out."""
+    """The settings of `extract` that decide which rows come out.
+
+    A `head` is a module from the embedding's rows to logits for the data's classes. It takes the
+    place of the model's own classifier in the spaces "logits" and "gradients".
+    """
 
     component: str | Sequence[str] | None
     spaces: str | Sequence[str]
@@ -68,6 +87,10 @@ class Request:
     transform: Transform | None = None
     precision: str = "float32"
     sharpness: float | str | None = "auto"
+    target: str | int = "predicted"
+    head: nn.Module | None = None
+    centre_rows: bool = False
+    prepend_bos: bool = False
 
 
 def on_device(model: nn.Module, device: torch.device) -> nn.Module:
@@ -115,12 +138,38 @@ def _key(parts: Mapping[str, Any], *samples: Any) -> str:
     return fingerprint(layers, inputs, *samples, thinning, direction)
 
 
+def _is_centred(request: Request, space: str) -> bool:
+    return request.centre_rows and space in ("inputs", "activations")
+
+
+def _options(job: Extraction, space: str) -> dict[str, Any]:
+    """The settings that only some stores have, as far as they bear on `space`."""
+    request, decision, options = job.request, job.reader.decision, dict[str, Any]()
+    if request.prepend_bos:
+        options["prepend_bos"] = True
+    if _is_centred(request, space):
+        options["centre_rows"] = True
+    if decision and space in ("gradients", "logits"):
+        head = decision.head
+        mark = None if head is None else fingerprint(_layers(head), weights_fingerprint(head))
+        columns = decision.outputs and fingerprint(decision.outputs.columns)[:8]
+        options |= {"classes": decision.classes, "head": mark, "outputs": columns}
+    if decision and space == "gradients":
+        is_rule = decision.targets is None or request.target == "true"
+        options["target"] = request.target if is_rule else "class"
+        if decision.targets is not None and not is_rule:
+            options["target_class"] = decision.classes[decision.targets[0]]
+    return options
+
+
 def _tables(job: Extraction) -> list[dict[str, Any]]:
     weights, notes = weights_fingerprint(job.backbone.model), job.reader.notes
     origin = {"model": job.backbone.name, "weights": weights, "precision": job.working_type}
     directed = {} if job.direction is None else {"direction": fingerprint(job.direction)[:8]}
     return [
-        {**origin, "component": site and site.name, "space": space, **notes[site, space]}
+        {**origin, "component": site and site.name, "space": space}
+        | _options(job, space)
+        | notes[site, space]
         | (directed if space == "centroids" else {})
         for site, space in job.reader.tables
     ]
@@ -147,10 +196,13 @@ def _upgraded(
     return {**held, **today, "key": wanted["key"]} if is_same else held
 
 # %% ../../nbs/3_features/301_extraction.ipynb #7a882af7
-def _place_in(cache: Path, work: Work, request: Request) -> Path:
-    table, sharpness = work.identity["tables"][0], request.sharpness
-    setting = request.choice.tokens, request.choice.keep_first_token, str(sharpness)
-    name = fingerprint(work.identity["key"], table["weights"], table["precision"], setting)
+def _place_in(cache: Path, work: Work, job: Extraction) -> Path:
+    table, request = work.identity["tables"][0], job.request
+    setting = request.choice.tokens, request.choice.keep_first_token, str(request.sharpness)
+    options = [found for space in sorted(job.reader.spaces) if (found := _options(job, space))]
+    name = fingerprint(
+        work.identity["key"], table["weights"], table["precision"], setting, *options
+    )
     own = cache / f"features-{name[:12]}"
     return own if own.exists() or obstacle(cache, work) else cache
 
@@ -175,6 +227,16 @@ def _bytes_per_sample(job: Extraction) -> float:
     return max(1.0, total)
 
 
+def _read(
+    job: Extraction, x: ModelInput, samples: Sequence[int], pilot: bool = False
+) -> list[Block]:
+    blocks = job.reader.read(x, samples, pilot=pilot)
+    for (_, space), block in zip(job.reader.tables, blocks, strict=True):
+        if _is_centred(job.request, space):
+            block.values.sub_(block.values.mean(1, keepdim=True))
+    return blocks
+
+
 def _batches(
     job: Extraction, samples: Sequence[int], size: int, precision: str
 ) -> Iterator[list[Block]]:
@@ -184,7 +246,7 @@ def _batches(
     with seeded(job.seed):
         for chosen, x in job.inputs.batches(samples, size, threads=threads):
             with autocast(precision, job.device):
-                blocks = job.reader.read(x, chosen)
+                blocks = _read(job, x, chosen)
             for block, first in zip(blocks, job.pilot, strict=True):
                 if (width := block.values.shape[1]) != first.values.shape[1]:
                     raise InputError(
@@ -229,21 +291,43 @@ def _check_lengths(inputs: Inputs, reader: Reader) -> None:
                     "start token, or pass keep_first_token=True to extract."
                 )
 
-# %% ../../nbs/3_features/301_extraction.ipynb #292a3527
-def _reader_for(job: Extraction) -> Reader:
-    inputs, request = job.inputs, job.request
-    asked = request.component, request.spaces, request.choice, job.direction
-    known = inputs.opens_with_class_token, job.data.samples.classes
-    reader = open_reader(job.net, inputs.probe(), *asked, *known)
-    _check_lengths(inputs, reader)
+# %% ../../nbs/3_features/301_extraction.ipynb #42fd261d
+def _decision_for(job: Extraction) -> Decision | None:
+    request, samples, head = job.request, job.data.samples, job.request.head
+    spaces = as_names("spaces", request.spaces)
+    if request.target != "predicted" and "gradients" not in spaces:
+        raise InputError("target is for the space 'gradients'. Add it to spaces.")
+    if not {"gradients", "logits"} & set(spaces):
+        return None
+    if head is None:
+        outputs = class_outputs(job.survey.trace, samples.classes)
+        classes = outputs.classes
+    elif not isinstance(head, nn.Module):
+        raise InputTypeError(f"head must be a torch.nn.Module, not {type(head).__name__}.")
+    elif len(samples.classes) < 2:
+        raise InputError("A head gives logits for the data's classes. Give data labels.")
+    else:
+        outputs, classes = None, list(samples.classes)
+        head = copy.deepcopy(head).to(job.device).eval().requires_grad_(False)
+    return Decision(classes, outputs, head, target_columns(request.target, samples, classes))
+
+
+def _reader_for(job: Extraction, x: ModelInput) -> Reader:
+    request, classes = job.request, job.data.samples.classes
+    choice = replace(request.choice, after_bos=request.prepend_bos)
+    asked = request.component, request.spaces, choice, job.direction
+    decision = _decision_for(job)
+    reader = open_reader(job.net, x, *asked, survey=job.survey, classes=classes, decision=decision)
+    _check_lengths(job.inputs, reader)
     return reader
 
-
+# %% ../../nbs/3_features/301_extraction.ipynb #292a3527
 def _work(job: Extraction, batch_size: int | None) -> Work:
     size = _batch_size(job) if batch_size is None else check_count("batch_size", batch_size)
     identity = {"key": "", "sketches": sketch(job.pilot), "tables": _tables(job)}
     read = partial(_batches, job, size=size, precision=job.precision)
-    return Work(read, job.data.samples, identity, _bytes_per_sample(job), size)
+    texts = (lambda n: (job.data.load(n), job.inputs.tokens(n))) if job.inputs.texts else None
+    return Work(read, job.data.samples, identity, _bytes_per_sample(job), size, texts=texts)
 
 
 def _lasting_work(job: Extraction, batch_size: int | None) -> Work:
@@ -254,9 +338,45 @@ def _lasting_work(job: Extraction, batch_size: int | None) -> Work:
     identity = {**work.identity, "key": key, "hashes": hashes}
     return replace(work, identity=identity, upgrade=partial(_upgraded, job, parts, identity))
 
+# %% ../../nbs/3_features/301_extraction.ipynb #8c7390cd
+def _run_pilot(job: Extraction, probe: ModelInput) -> None:
+    job.reader = _reader_for(job, probe)
+    first, x = next(job.inputs.batches(range(len(job.data.samples))[:2], 2))
+    job.input_size = main_tensor(x, "x")[0].numel()
+    spread = cache(lambda: next(job.inputs.batches(_spread(job.data, 16), 16))[1])
+    job.reader.soften(x, spread, job.request.sharpness)
+    job.pilot = _read(job, x, first, pilot=True)
+    if job.precision == "bfloat16":
+        job.precision = _checked_precision(job)
+    job.working_type = working_type(job.net, job.precision)
+
+
+def _temporary(job: Extraction, work: Work) -> Features:
+    scratch = tempfile.TemporaryDirectory(prefix="centroid_affinity-")
+    with borrowed(job.net), _uncompiled():
+        return stored(Path(scratch.name), work, ProcessGroup(), keep_alive=scratch)
+
+
+def _derived(job: Extraction, changes: Mapping[str, Any]) -> Extraction:
+    if fixed := changes.keys() & {"transform", "precision", "direction", "prepend_bos"}:
+        raise InputError(f"To change {some(sorted(fixed))}, make a new Extraction.")
+    other, request = copy.copy(job), replace(job.request, **changes)
+    if "component" in changes:
+        request = replace(request, component=job.backbone.inner_name(request.component))
+    other.request = request
+    check_request(job.net, request.component, request.spaces)
+    with borrowed(job.net), seeded(job.seed), _uncompiled():
+        _run_pilot(other, job.inputs.probe())
+    return other
+
 # %% ../../nbs/3_features/301_extraction.ipynb #3b3fc4e0
 class Extraction:
     """A `model`, its `data` and a `request` on a `device`, checked by a pilot pass."""
+
+    reader: Reader
+    pilot: list[Block]
+    input_size: int
+    working_type: str
 
     def __init__(self, model: Any, data: Any, request: Request, device: Device) -> None:
         self.seed = check_count("seed", request.choice.seed, 0)
@@ -274,27 +394,36 @@ class Extraction:
         check_request(backbone.model, component, request.spaces)
         self.net, self.data = on_device(backbone.model, self.device), open_data(data, self.seed)
         with borrowed(self.net), seeded(self.seed), _uncompiled():
-            self.inputs = inputs_for(backbone, self.data, transform, self.seed)
-            self.prepare = self.inputs.prepare
-            self.reader = _reader_for(self)
-            first, x = next(self.inputs.batches(range(len(self.data.samples)), 2))
-            self.input_size = main_tensor(x, "x")[0].numel()
-            spread = cache(lambda: next(self.inputs.batches(_spread(self.data, 16), 16))[1])
-            self.reader.soften(x, spread, request.sharpness)
-            self.pilot = self.reader.read(x, first, pilot=True)
-            if self.precision == "bfloat16":
-                self.precision = _checked_precision(self)
-        self.working_type = working_type(self.net, self.precision)
+            self.inputs = inputs_for(backbone, self.data, transform, self.seed, request.prepend_bos)
+            self.prepare, probe = self.inputs.prepare, self.inputs.probe()
+            self.survey = survey_of(self.net, probe, self.inputs.opens_with_class_token)
+            _run_pilot(self, probe)
+
+    def why_no_logits(self) -> str | None:
+        """Why the model itself has no logits for the data's classes, or `None` if it has."""
+        try:
+            class_outputs(self.survey.trace, self.data.samples.classes)
+        except InputError as error:
+            return str(error)
+        return None if len(self.data.samples.classes) > 1 else "data has fewer than two classes."
+
+    def derive(self, **changes: Any) -> Extraction:
+        """The same model and data, with `changes` to the request's spaces, head or target."""
+        return _derived(self, changes)
+
+    def read(self, samples: Sequence[int], batch_size: int | None = None) -> Features:
+        """The features of some `samples`, in rising order, `batch_size` at a time. None is kept."""
+        chosen = sorted({int(sample) for sample in samples})
+        if not chosen or chosen[0] < 0 or chosen[-1] >= len(self.data.samples):
+            raise InputError(f"samples must be some of 0 to {len(self.data.samples) - 1}.")
+        return _temporary(self, replace(_work(self, batch_size), chosen=chosen))
 
     def run(self, cache: PathLike | None = None, batch_size: int | None = None) -> Features:
         """The features, `batch_size` samples at a time. `cache` keeps a store for each setting."""
         if cache is None:
-            scratch = tempfile.TemporaryDirectory(prefix="centroid_affinity-")
-            with borrowed(self.net), _uncompiled():
-                work = _work(self, batch_size)
-                return stored(Path(scratch.name), work, ProcessGroup(), keep_alive=scratch)
+            return _temporary(self, _work(self, batch_size))
         work, group = _lasting_work(self, batch_size), current_process_group()
-        folder = group.first(lambda: make_folder(_place_in(make_folder(cache), work, self.request)))
+        folder = group.first(lambda: make_folder(_place_in(make_folder(cache), work, self)))
         with borrowed(self.net), _uncompiled():
             return stored(folder, work, group, overwrite=True)
 
@@ -314,6 +443,9 @@ def extract(
     tokens: str | None = None,
     tokens_per_sample: int | None = None,
     keep_first_token: bool = False,
+    prepend_bos: bool = False,
+    centre_rows: bool = False,
+    target: str | int = "predicted",
     direction: Any = None,
     sharpness: float | str | None = "auto",
     transform: Callable[[Any], Any] | None = None,
@@ -331,10 +463,15 @@ def extract(
     own preprocessing or tokenizer. `component` is a module's name, a span or a list; `None` is
     the last MLP block or stage of a library's model, and the whole of any other.
 
-    `spaces` are any of "inputs", "activations", "centroids" and "embedding". `tokens` says which
-    become rows: "cls", "mean", "patches", "all", "last" or "flat"; `None` goes by what the model's
-    output depends on. `tokens_per_sample` keeps that many at random. A language model's first
-    token is left out if its norm is outsized, unless `keep_first_token` is set.
+    `spaces` are any of "inputs", "activations", "centroids", "gradients", "embedding" and
+    "logits". `tokens` says which become rows: "cls", "mean", "patches", "all", "last" or "flat";
+    `None` goes by what the model's output depends on. `tokens_per_sample` keeps that many at
+    random. `prepend_bos` begins each text with the start token. That token is left out, as is any
+    first token of outsized norm, unless `keep_first_token` is set. `centre_rows` subtracts from
+    each row of inputs and activations its own mean.
+
+    Gradients are those of the margin of the `target`: each sample's "predicted" or "true" class,
+    or one class by its name or label.
 
     Centroids are `Jᵀ1`, or `Jᵀv` for a `direction` v. ReLUs are softened for them: as far as keeps
     the function, or at a given `sharpness`, or with `None` not at all. `precision` is "float32",
@@ -348,6 +485,7 @@ def extract(
     """
     check_overwrite([], overwrite)
     choice = TokenChoice(tokens, tokens_per_sample, seed, keep_first_token)
-    request = Request(component, spaces, choice, direction, transform, precision, sharpness)
+    request = Request(component, spaces, choice, direction, transform, precision, sharpness, target)
+    request = replace(request, centre_rows=centre_rows, prepend_bos=prepend_bos)
     job = Extraction(model, data, request, device)
     return job.run(None, batch_size) if out is None else job.save(out, batch_size, overwrite)

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -19,8 +20,11 @@ from centroid_affinity.features.anatomy import (
     last_block,
     pooled_output,
 )
+from .gradients import Decision, frozen
+from .logits import SoftmaxWatcher
 from .objects import library_of
 from .sharpness import SoftSite, has_kinks, soft_site
+from .store import WHOLE_MODEL_SPACES
 from .survey import Survey
 from .tokens import Block, Layout, TokenChoice
 from .tracing import copies, trace_of
@@ -36,7 +40,13 @@ __all__ = []
 Table: TypeAlias = tuple[Site | None, str]
 
 
-def _names(argument: str, value: Any) -> list[Any]:
+SPACES = ("inputs", "activations", "centroids", "gradients", *WHOLE_MODEL_SPACES)
+EMBEDDING: Table = None, "embedding"
+LOGITS: Table = None, "logits"
+
+
+def as_names(argument: str, value: Any) -> list[Any]:
+    """The `value` of an `argument` that takes one name or several, as a list without repeats."""
     names = list(dict.fromkeys(value)) if isinstance(value, list | tuple) else [value]
     if not names:
         raise InputError(f"{argument} is empty. Name at least one.")
@@ -45,9 +55,9 @@ def _names(argument: str, value: Any) -> list[Any]:
 
 def check_request(model: nn.Module, component: Any, spaces: Any) -> None:
     """Refuse a `component` that `model` lacks, or unknown `spaces`, before any data is read."""
-    for space in _names("spaces", spaces):
-        check_choice("space", space, ["inputs", "activations", "centroids", "embedding"])
-    for name in _names("component", component):
+    for space in as_names("spaces", spaces):
+        check_choice("space", space, SPACES)
+    for name in as_names("component", component):
         find_site(model, name)
 
 
@@ -57,11 +67,13 @@ def _described(table: Table) -> str:
 
 def _layout_of(survey: Survey, table: Table, heads: list[Site]) -> Layout:
     trace, (site, space) = survey.trace, table
+    if table == LOGITS:
+        return Layout()
     if site is None and not heads:
         pooled = pooled_output(trace.root.module, trace.output)
         facts = next(facts for tensor, facts in trace.about_output if tensor is pooled)
         return survey.layout(facts, len(trace.joins), _described(table))
-    site, is_end = site or heads[0], space == "activations"
+    site, is_end = site or heads[0], space in ("activations", "gradients")
     call = site.last if is_end else site.first
     step = trace.step(call.module, call.index)
     if step is None or (end := step.outputs if is_end else step.inputs) is None:
@@ -81,20 +93,25 @@ def _tensors(
     to_the_end: bool,
 ) -> dict[Table, Tensor]:
     taps = {site: Tap(site) for site, _ in tables if site} | dict(given)
-    wants_embedding = (None, "embedding") in tables
-    at_heads = [Tap(head) for head in heads if wants_embedding]
-    stop_early = not (to_the_end or (wants_embedding and not heads))
-    output = observe(model, x, [*taps.values(), *at_heads], stop_early=stop_early)
+    wants_embedding, wants_logits = EMBEDDING in tables, LOGITS in tables
+    has_graph = any(tap.adds_zero for tap in taps.values())
+    at_heads = [Tap(head, keeps_graph=has_graph) for head in heads if wants_embedding]
+    stop_early = not (to_the_end or wants_logits or (wants_embedding and not heads))
+    watcher = SoftmaxWatcher()
+    with watcher if wants_logits else nullcontext():
+        output = observe(model, x, [*taps.values(), *at_heads], stop_early=stop_early)
     found: dict[Table, Tensor] = {
-        (site, space): taps[site].outputs if space == "activations" else taps[site].inputs
+        (site, space): taps[site].inputs if space in ("inputs", "centroids") else taps[site].outputs
         for site, space in tables
         if site
     }
+    if wants_logits:
+        found[LOGITS] = watcher.scores(output)
     if parts := [tap.inputs for tap in at_heads]:
         is_alike = len({part.shape for part in parts}) == 1
-        found[None, "embedding"] = torch.stack(parts).mean(0) if is_alike else torch.cat(parts, -1)
+        found[EMBEDDING] = torch.stack(parts).mean(0) if is_alike else torch.cat(parts, -1)
     elif wants_embedding:
-        found[None, "embedding"] = pooled_output(model, output)
+        found[EMBEDDING] = pooled_output(model, output)
     return found
 
 # %% ../../nbs/3_features/309_reader.ipynb #bf47f433
@@ -129,6 +146,34 @@ def _mixes_samples(
             )
     return bool(odd)
 
+# %% ../../nbs/3_features/309_reader.ipynb #b5b5c170
+def _source_of(decision: Decision) -> Table:
+    """The tensor that the logits are made from."""
+    return LOGITS if decision.head is None else EMBEDDING
+
+
+def _decided(
+    reader: Reader, x: ModelInput, samples: Sequence[int], given: Mapping[Site, Tap]
+) -> dict[Table, Tensor]:
+    model, decision, taps = reader.model, reader.decision, dict(given)
+    assert decision
+    sites = [site for site, space in reader.tables if site and space == "gradients"]
+    if sites and (apart := [tap for tap in given.values() if tap.directions]):
+        observe(model, x, apart, stop_early=True)
+        taps = {site: tap for site, tap in given.items() if not tap.directions}
+    for site in sites:
+        taps.setdefault(site, Tap(site)).adds_zero = True
+    source = _source_of(decision)
+    tables = [*(table for table in reader.tables if table != LOGITS), source]
+    with frozen(model), torch.set_grad_enabled(bool(sites)):
+        found = _tensors(model, x, tables, reader.heads, taps, to_the_end=False)
+        rows = _rows(reader, source, found[source], None, x, samples)
+        found[LOGITS] = decision.logits(rows.values)
+        if zeros := {site: taps[site].zero for site in sites}:
+            gradients = decision.gradients(found[LOGITS], zeros, samples)
+            found |= {(site, "gradients"): values for site, values in gradients.items()}
+    return {table: values.detach() for table, values in found.items()}
+
 # %% ../../nbs/3_features/309_reader.ipynb #8a53043f
 @dataclass
 class Reader:
@@ -144,6 +189,7 @@ class Reader:
     layouts: dict[Table, Layout]
     one_at_a_time: bool
     mlps: dict[Site, Mlp | None]
+    decision: Decision | None = None
     soft: dict[Site | None, SoftSite] = field(default_factory=dict)
     notes: dict[Table, dict[str, Any]] = field(default_factory=dict)
 
@@ -164,7 +210,10 @@ class Reader:
             if site and space == "centroids"
         }
         exact = {site: pull.tap for site, pull in pulls.items() if site not in self.soft}
-        tensors = _tensors(self.model, x, self.tables, self.heads, exact, to_the_end=False)
+        if self.decision:
+            tensors = _decided(self, x, samples, exact)
+        else:
+            tensors = _tensors(self.model, x, self.tables, self.heads, exact, to_the_end=False)
         blocks = []
         for table in self.tables:
             site, pull = table[0], None
@@ -172,7 +221,8 @@ class Reader:
                 pull = pulls[site]
                 if site in self.soft:
                     pull = self.soft[site].pull(x, tensors[table], pull)
-            blocks.append(_block(self, table, tensors[table], pull, x, samples))
+            block = _rows(self, table, tensors[table], pull, x, samples)
+            blocks.append(_on_cpu(block, table, samples))
         return blocks
 
     def _padding(self, site: Site, x: ModelInput) -> ModelInput:
@@ -195,7 +245,7 @@ def _real_tokens(x: ModelInput, values: Tensor, layout: Layout, rule: str, what:
     return mask
 
 
-def _block(
+def _rows(
     reader: Reader,
     table: Table,
     values: Tensor,
@@ -213,7 +263,7 @@ def _block(
     notes: dict[str, Any] = {
         "tokens": rule,
         "shape": shape if real is None else [None, layout.arranged(values).shape[2]],
-        "special": layout.n_special + choice.drops_first(layout),
+        "special": max(layout.n_special, int(rule != "flat" and choice.drops_first(layout))),
     }
     if pull and (soft := reader.soft.get(table[0])):
         notes |= {"sharpness": soft.sharpness, "drift": soft.drift}
@@ -221,14 +271,29 @@ def _block(
     if pull and pull.mlp and values.ndim == 3 and rule not in ("mean", "flat"):
         sample, position = choice.mask(values, layout, samples, real).nonzero(as_tuple=True)
         kept = (position, sample) if layout.batch_axis else (sample, position)
-        block = Block(pull.read(kept), sample, position)
-    else:
-        block = choice.rows(pull.read() if pull else values, layout, samples, real)
+        return Block(pull.read(kept), sample, position)
+    block = choice.rows(pull.read() if pull else values, layout, samples, real)
+    if table[1] == "gradients" and rule == "mean":
+        counts = choice.mask(values, layout, samples, real).sum(1, keepdim=True)
+        return replace(block, values=block.values * counts.to(values.device))
+    return block
+
+
+def _on_cpu(block: Block, table: Table, samples: Sequence[int]) -> Block:
     rows = block.values.to("cpu", torch.float32, copy=True)
-    check_finite(what, rows)
+    check_finite(_described(table), rows)
     return Block(rows, torch.tensor(samples)[block.sample], block.position)
 
 # %% ../../nbs/3_features/309_reader.ipynb #e5634178
+def survey_of(model: nn.Module, x: ModelInput, opens_with_class_token: bool = False) -> Survey:
+    """The survey of a borrowed `model` on the batch `x`, whose last sample is its longest.
+
+    `opens_with_class_token` says whether a tokenizer has put one first.
+    """
+    probe = _sample(x, -1) if isinstance(x, Mapping) else x
+    return Survey(trace_of(model, probe), probe, opens_with_class_token)
+
+
 def open_reader(
     model: nn.Module,
     x: ModelInput,
@@ -236,30 +301,33 @@ def open_reader(
     spaces: Any,
     choice: TokenChoice,
     direction: Any = None,
-    opens_with_class_token: bool = False,
+    *,
+    survey: Survey | None = None,
     classes: Sequence[str] = (),
+    decision: Decision | None = None,
 ) -> Reader:
-    """Measure a borrowed `model` on the batch `x`, whose last sample is its longest.
+    """Measure a borrowed `model` on the batch `x`, unless its `survey` is given.
 
-    `component`, `spaces` and `direction` are as in `extract`, and `choice` picks the tokens.
-    `opens_with_class_token` says whether a tokenizer has put one first. The data's `classes` help
-    to tell a classifier from a backbone.
+    `component`, `spaces` and `direction` are as in `extract`, and `choice` picks the tokens. The
+    data's `classes` help to tell a classifier from a backbone. Gradients and logits need a
+    `decision`.
     """
-    probe = _sample(x, -1) if isinstance(x, Mapping) else x
-    trace, spaces = trace_of(model, probe), _names("spaces", spaces)
-    if component is None and spaces != ["embedding"]:
+    survey, spaces = survey or survey_of(model, x), as_names("spaces", spaces)
+    trace, at_sites = survey.trace, [space for space in spaces if space not in WHOLE_MODEL_SPACES]
+    if component is None and at_sites:
         component = last_block(trace)
-    sites = [find_site(model, name) for name in _names("component", component)]
-    tables: list[Table] = [(s, space) for s in sites for space in spaces if space != "embedding"]
-    tables += [(None, "embedding")] * ("embedding" in spaces)
+    sites = [find_site(model, name) for name in as_names("component", component)]
+    tables: list[Table] = [(site, space) for site in sites for space in at_sites]
+    tables += [(None, space) for space in WHOLE_MODEL_SPACES if space in spaces]
+    needed = [table for table in tables if table != LOGITS]
+    needed += [(site, "activations") for site, space in tables if space == "centroids"]
+    needed += [_source_of(decision)] if decision else []
     heads = [find_site(model, step.component) for step in classifiers(trace, classes)]
-    if "embedding" in spaces and not heads:
+    if EMBEDDING in needed and not heads:
         check_headless(trace, classes)
-    needed = [*tables, *((site, "activations") for site, space in tables if space == "centroids")]
     _tensors(model, x, needed, heads, {}, to_the_end=True)  # names a part that ran twice, or never
 
-    survey = Survey(trace, probe, opens_with_class_token)
-    layouts = {table: _layout_of(survey, table, heads) for table in needed}
+    layouts = {table: _layout_of(survey, table, heads) for table in [*needed, LOGITS]}
     is_picture = isinstance(x, Tensor) and x.ndim == 4 and min(x.shape[1], x.shape[3]) <= 4
     if component is None and is_picture and (whole := (sites[0], "centroids")) in layouts:
         layouts[whole] = replace(layouts[whole], default="flat")
@@ -270,4 +338,6 @@ def open_reader(
 
     mixes = _mixes_samples(read, x, weight_of(model))
     mlps = {site: find_mlp(site) for site in sites}
-    return Reader(model, sites, spaces, tables, choice, direction, heads, layouts, mixes, mlps)
+    return Reader(
+        model, sites, spaces, tables, choice, direction, heads, layouts, mixes, mlps, decision
+    )

@@ -5,11 +5,13 @@
 # %% ../../nbs/3_features/310_store.ipynb #abc7dcfc
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -18,6 +20,7 @@ from ..core.errors import InputError, check_choice, some
 from ..core.files import map_tensors, opened
 from ..core.results import Result
 from ..core.rows import Rows, Samples
+from .text_tokens import Token
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -51,6 +54,48 @@ class Shards:
             rows.index_copy_(0, to, self.parts[number].index_select(0, lines))
         return rows
 
+# %% ../../nbs/3_features/310_store.ipynb #049b1c94
+TextReader: TypeAlias = Callable[[int], tuple[str, list[Token]]]
+
+
+def packed_texts(read: TextReader, samples: Sequence[int]) -> dict[str, Tensor]:
+    """What a shard holds of the texts that `read` gives for its `samples`."""
+    lines = [json.dumps(read(sample), separators=(",", ":")).encode() for sample in samples]
+    lines = [line + b" " * (-len(line) % 8) for line in lines]  # shards hold no single bytes
+    return {
+        "texts.json": torch.frombuffer(bytearray(b"".join(lines)), dtype=torch.long),
+        "texts.length": torch.tensor([len(line) // 8 for line in lines]),
+    }
+
+
+def _stored_texts(shards: Sequence[Mapping[str, Tensor]]) -> TextReader | None:
+    if not all("texts.json" in shard for shard in shards):
+        return None
+
+    @lru_cache(1)
+    def lines() -> list[Tensor]:
+        return [part for s in shards for part in s["texts.json"].split(s["texts.length"].tolist())]
+
+    def read(sample: int) -> tuple[str, list[Token]]:
+        text, tokens = json.loads(lines()[sample].numpy().tobytes())
+        return text, [Token(*token) for token in tokens]
+
+    return read
+
+
+def _text_of(read: TextReader | None, sample: int, n_samples: int) -> tuple[str, list[Token]]:
+    if read is None:
+        raise InputError(
+            "These features hold no texts: they are of images, or an earlier release stored them. "
+            "For texts, call extract with the same out, which reuses the rows."
+        )
+    if not 0 <= sample < n_samples:
+        raise InputError(f"sample must be from 0 to {n_samples - 1}, not {sample!r}.")
+    return read(int(sample))
+
+# %% ../../nbs/3_features/310_store.ipynb #a06a89a1
+WHOLE_MODEL_SPACES = ("embedding", "logits")  # these belong to no component
+
 # %% ../../nbs/3_features/310_store.ipynb #5e876550
 @dataclass(frozen=True, eq=False, repr=False)
 class Features(Result):
@@ -60,6 +105,7 @@ class Features(Result):
     _samples: Samples
     _chosen: Tensor
     folder: Path
+    _texts: TextReader | None = None
 
     @property
     def spaces(self) -> list[str]:
@@ -67,7 +113,8 @@ class Features(Result):
 
     @property
     def components(self) -> list[str | None]:
-        return list(dict.fromkeys(site for site, space in self._tables if space != "embedding"))
+        sites = (site for site, space in self._tables if space not in WHOLE_MODEL_SPACES)
+        return list(dict.fromkeys(sites))
 
     @property
     def classes(self) -> list[str]:
@@ -81,7 +128,7 @@ class Features(Result):
     def __getitem__(self, key: str | tuple[str | None, str]) -> Rows:
         space = key[1] if isinstance(key, tuple) else key
         check_choice("space", space, self.spaces)
-        if space == "embedding":
+        if space in WHOLE_MODEL_SPACES:
             return self._tables[None, space]
         if isinstance(key, tuple) and key in self._tables:
             return self._tables[key]
@@ -99,6 +146,14 @@ class Features(Result):
         """The split `name`: "train", "val", "test", or "held_out" for all but "train"."""
         tables = {key: rows.split(name) for key, rows in self._tables.items()}
         return replace(self, _tables=tables, _chosen=self._chosen & self._samples.in_split(name))
+
+    def text(self, sample: int) -> str:
+        """The text of a `sample`, which is numbered as in `rows.sample`."""
+        return _text_of(self._texts, sample, len(self._samples))[0]
+
+    def tokens(self, sample: int) -> list[Token]:
+        """The `id`, `text`, `start` and `end` of each token of a `sample`, by `rows.position`."""
+        return _text_of(self._texts, sample, len(self._samples))[1]
 
     def to_frame(self) -> pd.DataFrame:
         """One line per table."""
@@ -122,11 +177,14 @@ def open_store(
     only: Sequence[int] | None = None,
     restated: Mapping[str, Any] | None = None,
     keep_alive: object = None,
+    chosen: Sequence[int] | None = None,
+    texts: TextReader | None = None,
 ) -> Features:
     """The store in `folder`, or `only` some tables.
 
-    `restated` stands in for what its manifest says of the samples and the tables.
-    `keep_alive` lives as long as its rows.
+    `restated` stands in for what its manifest says of the samples and the tables, and `texts` for
+    the stored ones. `keep_alive` lives as long as its rows. `chosen` lists the samples that it has
+    rows for, if not all.
     """
     with opened(folder, "features") as manifest:
         samples, sources = samples_in(restated or manifest), (restated or manifest)["tables"]
@@ -143,4 +201,6 @@ def open_store(
         tables[keys[table]] = Rows(
             read, index, values[0].shape[1], *places, samples, sources[table]
         )
-    return Features(tables, samples, torch.ones(len(samples), dtype=torch.bool), folder)
+    every = torch.arange(len(samples))
+    has_rows = torch.isin(every, every if chosen is None else torch.tensor(chosen))
+    return Features(tables, samples, has_rows, folder, texts or _stored_texts(shards))

@@ -92,6 +92,7 @@ class TokenChoice:
     per_sample: int | None = None
     seed: int = 0
     keep_first_token: bool = False
+    after_bos: bool = False  # a start token was put first, and is no row
 
     def __post_init__(self) -> None:
         if self.tokens is not None:
@@ -107,7 +108,9 @@ class TokenChoice:
 
     def drops_first(self, layout: Layout) -> bool:
         """Whether the first token is left out of a tensor with this `layout`."""
-        return layout.outsized_first and not self.keep_first_token and self.tokens != "cls"
+        is_class_token = (self.tokens or layout.default) == "cls"
+        is_unwanted = layout.outsized_first or self.after_bos
+        return is_unwanted and not self.keep_first_token and not is_class_token
 
     def mask(
         self, values: Tensor, layout: Layout, samples: Sequence[int], real: Tensor | None = None

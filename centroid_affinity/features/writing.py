@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import math
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -31,7 +31,13 @@ from centroid_affinity.core.files import (
 )
 from ..core.processes import ProcessGroup, sole_writer
 from ..core.rows import Rows, Samples
-from .store import Features, open_store, samples_in
+from centroid_affinity.features.store import (
+    Features,
+    TextReader,
+    open_store,
+    packed_texts,
+    samples_in,
+)
 from .tokens import Block
 
 # %% auto #0
@@ -46,14 +52,17 @@ class Work:
     """The rows to be stored. `read` gives, for each batch of some samples, a block per table.
 
     `upgrade` restates the identity that an earlier release wrote, as it would be written today.
+    `texts` gives a sample's text and tokens. A temporary store may hold only `chosen` samples.
     """
 
-    read: Callable[[range], Iterable[list[Block]]]
+    read: Callable[[Sequence[int]], Iterable[list[Block]]]
     samples: Samples
     identity: Identity
     bytes_per_sample: float
     batch_size: int
     upgrade: Callable[[Identity], Identity] = dict
+    texts: TextReader | None = None
+    chosen: Sequence[int] | None = None
 
 
 def sketch(blocks: list[Block]) -> list[list[float]]:
@@ -175,8 +184,8 @@ def obstacle(folder: Path, work: Work) -> str | None:
     return None
 
 # %% ../../nbs/3_features/311_writing.ipynb #25fac7a2
-def _block_of(rows: Rows, samples: range) -> Block:
-    ends = torch.searchsorted(rows.sample, torch.tensor([samples.start, samples.stop]))
+def _block_of(rows: Rows, samples: Sequence[int]) -> Block:
+    ends = torch.searchsorted(rows.sample, torch.tensor([samples[0], samples[-1] + 1]))
     part = rows[torch.arange(*ends.tolist())]
     return Block(part.tensor(), part.sample, part.position)
 
@@ -186,7 +195,7 @@ def _joined(work: Work, held: Identity, features: Features) -> Work:
     kept = [features[name] for name in _names(held)]
     new = [n for n, name in enumerate(_names(work.identity)) if name not in _names(held)]
 
-    def read(samples: range) -> Iterator[list[Block]]:
+    def read(samples: Sequence[int]) -> Iterator[list[Block]]:
         starts = range(0, len(samples), work.batch_size)
         for start, blocks in zip(starts, work.read(samples), strict=True):
             batch = samples[start : start + work.batch_size]
@@ -238,8 +247,10 @@ def _check_room(folder: Path, needed: float) -> None:
         )
 
 # %% ../../nbs/3_features/311_writing.ipynb #ab02412c
-def _write_shard(folder: Path, stem: str, batches: list[list[Block]]) -> str:
-    shard = {
+def _write_shard(
+    folder: Path, stem: str, batches: list[list[Block]], texts: dict[str, torch.Tensor]
+) -> str:
+    shard = texts | {
         f"{table}.{name}": torch.cat([getattr(block, name) for block in blocks])
         for table, blocks in enumerate(zip(*batches, strict=True))
         for name in ("values", "sample", "position")
@@ -249,7 +260,9 @@ def _write_shard(folder: Path, stem: str, batches: list[list[Block]]) -> str:
         return write_tensors(folder, stem, shard)
 
 
-def _write_shards(folder: Path, work: Work, mine: Mapping[str, range], quiet: bool) -> list[str]:
+def _write_shards(
+    folder: Path, work: Work, mine: Mapping[str, Sequence[int]], quiet: bool
+) -> list[str]:
     from tqdm import tqdm
 
     names, total = [], sum(map(len, mine.values()))
@@ -259,16 +272,18 @@ def _write_shards(folder: Path, work: Work, mine: Mapping[str, range], quiet: bo
             for done, blocks in enumerate(work.read(samples)):
                 batches.append(blocks)
                 bar.update(min(work.batch_size, len(samples) - done * work.batch_size))
-            names.append(_write_shard(folder, stem, batches))
+            texts = packed_texts(work.texts, samples) if work.texts else {}
+            names.append(_write_shard(folder, stem, batches, texts))
     return names
 
 
 def _write(folder: Path, work: Work, group: ProcessGroup) -> None:
-    def begin() -> tuple[list[str], dict[str, range]]:
+    def begin() -> tuple[list[str], dict[str, Sequence[int]]]:
         with resumable_writing(folder, "the finished shards"):
             prefix, size = _plan(folder, work)
-            whole, everything = _whole_shards(folder, prefix), range(len(work.samples))
-        runs = enumerate(everything[start : start + size] for start in everything[::size])
+            whole = _whole_shards(folder, prefix)
+        due = work.chosen or range(len(work.samples))
+        runs = enumerate(due[start : start + size] for start in range(0, len(due), size))
         left = {f"{prefix}-{n:07d}": samples for n, samples in runs if n not in whole}
         _check_room(folder, work.bytes_per_sample * sum(map(len, left.values())))
         return list(whole.values()), left
@@ -287,7 +302,14 @@ def _write(folder: Path, work: Work, group: ProcessGroup) -> None:
 # %% ../../nbs/3_features/311_writing.ipynb #a25be590
 def _opened(folder: Path, work: Work, held: Identity, keep_alive: object = None) -> Features:
     places = [_names(held).index(name) for name in _names(work.identity)]
-    return open_store(folder, only=places, restated=held, keep_alive=keep_alive)
+    return open_store(
+        folder,
+        only=places,
+        restated=held,
+        keep_alive=keep_alive,
+        chosen=work.chosen,
+        texts=work.texts,
+    )
 
 
 def _still_to_write(folder: Path, work: Work, overwrite: bool) -> Work | Features:

@@ -34,12 +34,19 @@ __all__ = ['Capture', 'capture']
 # %% ../../nbs/1_geometry/110_capture.ipynb #1924e48f
 @dataclass(eq=False)
 class Tap:
-    """What a pass saw at one site. `directions` turns the output into the vectors to pull back."""
+    """What a pass saw at one site. `directions` turns the output into the vectors to pull back.
+
+    With `adds_zero`, the output goes on with `zero` added, from which a graph runs to the model's
+    end. With `keeps_graph`, `inputs` stays on that graph.
+    """
 
     site: Site
     directions: Callable[[Tensor], Sequence[Tensor]] | None = None
+    adds_zero: bool = False
+    keeps_graph: bool = False
     inputs: Tensor = field(init=False)
     outputs: Tensor = field(init=False)
+    zero: Tensor = field(init=False)
     products: list[Tensor] = field(default_factory=list)
     sole_input: bool = False  # whether the first module was given nothing but `inputs`
 
@@ -91,6 +98,15 @@ def _pull_back(y: Tensor, anchor: Tensor, v: Tensor, site: Site, *, keep: bool) 
         )
     return product
 
+# %% ../../nbs/1_geometry/110_capture.ipynb #dfb7c1ea
+def _with_zero(tap: Tap, y: Tensor, output: Any) -> Any:
+    if not y.is_floating_point():
+        raise InputError(f"The output of {tap.site} is {y.dtype}, which has no derivative.")
+    torch.set_grad_enabled(True)  # a model may run its frozen part under no_grad
+    tap.zero = torch.zeros_like(y, requires_grad=True)
+    moved = y + tap.zero
+    return tree_map(lambda value: moved if value is y else value, output)
+
 # %% ../../nbs/1_geometry/110_capture.ipynb #efde2347
 class _Finished(Exception):
     """Every tap has what it needs, so the rest of the model need not run."""
@@ -119,25 +135,27 @@ class _Pass:
         if not self.is_due(tap, "first"):
             return None
         given = main_tensor((args, kwargs), f"the input of {tap.site}")
-        tap.inputs = given.detach().clone()
+        tap.inputs = (given if tap.keeps_graph else given.detach()).clone()
         tap.sole_input = len(args) == 1 and args[0] is given and not kwargs
         if tap.directions is None:
             return None
         tracked = self.tracked[tap] = _track(self.substitution.current(given), tap.site)
         return tree_map(lambda value: tracked.copy if value is given else value, (args, kwargs))
 
-    def leave(self, tap: Tap, module: nn.Module, args: Any, output: Any) -> None:
+    def leave(self, tap: Tap, module: nn.Module, args: Any, output: Any) -> Any:
         if not self.is_due(tap, "last"):
-            return
+            return None
         if not hasattr(tap, "inputs"):
             raise InputError(f"The span {tap.site} ends before it starts. Swap its two names.")
         y = self.substitution.current(main_tensor(output, f"the output of {tap.site}"))
         tap.outputs = y.detach().clone()
         if tap.directions is not None:
             self.differentiate(tap, y, tap.directions(tap.outputs))
+        changed = _with_zero(tap, y, output) if tap.adds_zero else None
         self.waiting.remove(tap)
         if self.stop_early and not self.waiting:
             raise _Finished
+        return changed
 
     def differentiate(self, tap: Tap, y: Tensor, directions: Sequence[Tensor]) -> None:
         tracked = self.tracked.pop(tap)
@@ -161,7 +179,8 @@ def _never_ran(tap: Tap) -> InputError:
 def observe(model: nn.Module, x: ModelInput, taps: Sequence[Tap], *, stop_early: bool) -> Any:
     """Fill the taps in one pass of a borrowed model, and return its output if it ran to the end."""
     run, output = _Pass(taps, stop_early), None
-    with ExitStack() as stack, torch.no_grad(), suppress(_Finished):
+    has_graph = any(tap.adds_zero for tap in taps)
+    with ExitStack() as stack, torch.set_grad_enabled(has_graph), suppress(_Finished):
         for tap in sorted(taps, key=lambda tap: not tap.site.is_span):
             first, last = tap.site.first.module, tap.site.last.module
             enter = first.register_forward_pre_hook(partial(run.enter, tap), with_kwargs=True)

@@ -1,0 +1,78 @@
+"""Rows as other libraries' SAEs expect them, and the way from a row back to its token."""
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+import centroid_affinity as ca
+from centroid_affinity.core.devices import seeded
+
+TEXTS = ["the cat sat", "a  dog sat on the cat", "dog dog", "the cat sat on a dog on a cat"]
+WORDS = ["<s>", "the", "cat", "sat", "a", "dog", "on"]
+
+
+def tokenizer(adds_bos=False):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: n for n, w in enumerate(WORDS)}))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    if adds_bos:
+        words.post_processor = tokenizers.processors.TemplateProcessing(
+            "<s> $A", special_tokens=[("<s>", 0)]
+        )
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, bos_token="<s>")
+
+
+def by_word(text):
+    return [WORDS.index(word) for word in text.split()]
+
+
+def gpt(positions=16):
+    sizes = {"n_embd": 8, "n_head": 1, "n_layer": 2, "bos_token_id": 0, "eos_token_id": 0}
+    config = transformers.GPT2Config(vocab_size=7, n_positions=positions, **sizes)
+    with seeded(0):
+        return transformers.GPT2LMHeadModel(config).eval()
+
+
+def rows_of(model, transform, **options):
+    asked = {"spaces": "inputs", "tokens": "all", "transform": transform}
+    return ca.extract(model, TEXTS, "transformer.h.1", **asked | options)
+
+
+@pytest.mark.parametrize("transform", [tokenizer(), tokenizer(adds_bos=True), by_word])
+def test_rows_follow_one_start_token_are_centred_and_name_their_tokens(transform, tmp_path):
+    model = gpt()
+    rows_of(model, transform, prepend_bos=True, centre_rows=True, out=tmp_path)
+    features = ca.load(tmp_path)
+    rows = features["inputs"]
+    assert rows.source["prepend_bos"] and rows.source["centre_rows"]
+    for sample, text in enumerate(TEXTS):
+        ids, own = torch.tensor([[0, *by_word(text)]]), rows[rows.sample == sample]
+        stream = model(ids, output_hidden_states=True).hidden_states[1][0, 1:].detach()
+        torch.testing.assert_close(own.tensor(), stream - stream.mean(1, keepdim=True))
+        tokens = [features.tokens(sample)[position] for position in own.position]
+        assert [t.text for t in tokens] == [text[t.start : t.end] for t in tokens] == text.split()
+        assert [t.id for t in tokens] == by_word(text) and features.text(sample) == text
+
+
+@pytest.mark.parametrize("option", ["prepend_bos", "centre_rows"])
+def test_a_store_is_not_reused_with_another_option(option, tmp_path):
+    plain = rows_of(gpt(), tokenizer(adds_bos=True), out=tmp_path)
+    assert option not in plain["inputs"].source
+    with pytest.raises(ca.InputError, match=option):
+        rows_of(gpt(), tokenizer(adds_bos=True), out=tmp_path, **{option: True})
+
+
+@pytest.mark.parametrize("transform", [tokenizer(), by_word])
+def test_a_cut_text_leaves_room_for_the_start_token(transform):
+    with pytest.warns(ca.CentroidAffinityWarning, match="cut"):
+        features = rows_of(gpt(positions=5), transform, prepend_bos=True)
+    assert [token.text for token in features.tokens(3)[1:]] == ["the", "cat", "sat", "on"]
+
+
+def test_a_language_model_has_no_logits_for_classes_and_images_have_no_tokens():
+    with pytest.raises(ca.InputError, match="language model"):
+        ca.extract(gpt(), (TEXTS, [0, 1, 0, 1]), spaces="gradients", transform=by_word)
+    with pytest.raises(ca.InputError, match="for texts"):
+        ca.extract(torch.nn.Linear(4, 2), torch.eye(4), prepend_bos=True)
+    with pytest.raises(ca.InputError, match="no texts"):
+        ca.extract(torch.nn.Linear(4, 2), torch.eye(4)).tokens(0)
