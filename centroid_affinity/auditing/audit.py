@@ -5,21 +5,22 @@
 # %% ../../nbs/7_auditing/701_audit.ipynb #42c23ba7
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
 from .findings import Audit
-from .one_space import SpaceAudit, audit_space
-from .subject import Concepts, Split, Subject, noting, open_subject
+from .one_space import Judge, SpaceAudit, audit_space
+from .sizes import Training
+from .study import SPACES, Study, model_study, stored_study
+from .subject import Concepts, noting
 from ..cones.encoded import independent
 from ..core.devices import Device
-from ..core.errors import check_choice, check_number
+from ..core.errors import check_number
 from ..core.files import PathLike
-from ..dictionaries.families import FAMILIES
+from ..core.timing import Stopwatch
 from ..features.extraction import Request
-from ..features.store import Features
 from ..features.tokens import TokenChoice
 from ..features.words import DEFAULT_MODEL
 
@@ -27,55 +28,58 @@ from ..features.words import DEFAULT_MODEL
 __all__ = ['audit']
 
 # %% ../../nbs/7_auditing/701_audit.ipynb #51366bf2
-def _described(features: Features) -> dict[str, Any]:
+def _described(spaces: Mapping[str, SpaceAudit]) -> dict[str, Any]:
     """Where in the model the rows came from."""
-    first = features[features.spaces[0]].source
-    described = {key: first[key] for key in ("component", "tokens")}
-    if "centroids" in features and "sharpness" in (source := features["centroids"].source):
-        described |= {"sharpness": source["sharpness"], "drift": source["drift"]}
-    return described
+    sources = [space.rows.source for space in spaces.values()]
+    described = {key: sources[0][key] for key in ("component", "tokens")}
+    for source in sources:
+        described |= {key: source[key] for key in ("sharpness", "drift") if key in source}
+    return described | {"directed": any("direction" in source for source in sources)}
 
 
-def _few_rows(features: Features, found: dict[str, SpaceAudit]) -> Iterator[str]:
-    for name, space in found.items():
-        rows, n_atoms = features[name].split("train"), len(space.sae.atoms)
-        is_pooled = name != "embedding" and rows.source["tokens"] in ("cls", "mean")
-        more = "tokens=patches gives many for each image" if is_pooled else "add images"
+def _few_rows(spaces: Mapping[str, SpaceAudit], noun: str) -> Iterator[str]:
+    for space in spaces.values():
+        rows, n_atoms = space.rows.split("train"), len(space.atoms)
+        is_pooled = rows.source["space"] != "embedding" and rows.source["tokens"] in ("cls", "mean")
+        each = "tokens=all" if noun == "text" else "tokens=patches"
+        more = f"{each} gives many for each {noun}" if is_pooled else f"add {noun}s"
         if (n_rows := len(rows)) < n_atoms:
             yield (
                 f"There are {n_atoms:,} atoms and only {n_rows:,} training rows, which they can "
                 f"learn by heart. Lower expansion, or get more rows: {more}."
             )
 
-# %% ../../nbs/7_auditing/701_audit.ipynb #53b4cbea
-def _audited(subject: Subject, options: dict[str, Any], l1: float) -> Audit:
-    job, targets = subject.job, subject.targets
-    with noting(subject.notes):
-        features, options = job.run(subject.cache), options | {"precision": job.precision}
-        found = {
-            space: audit_space(features[space], targets, options, l1, job.device, job.seed)
-            for space in features.spaces
-        }
-    notes = [*subject.notes, *dict.fromkeys(_few_rows(features, found))]
-    setting = subject.setting | _described(features)
-    train, test = (
-        Split.of(features[features.spaces[0]], s, targets) for s in ("train", "held_out")
-    )
-    setting["independent_images"] = len(independent(train.rows, test.rows, job.seed))
-    setting["chosen"] = [name for name in ("expansion", "k") if options[name] is None]
-    setting["directed"] = job.direction is not None and "centroids" in features
-    return Audit(found, features, setting, notes, job, targets)
+# %% ../../nbs/7_auditing/701_audit.ipynb #16b9dbf6
+def _audited(study: Study, training: Training, l1: float, timed: Stopwatch) -> Audit:
+    setting, notes, spaces = dict(study.setting), study.notes, dict[str, SpaceAudit]()
+    how: dict[str, Any] = {"device": study.device, "seed": study.seed}
+    judges = {id(rows): Judge(rows, study.targets, l1, **how) for rows in study.rows.values()}
+    with noting(notes):
+        for name, rows in study.rows.items():
+            judge = judges[id(rows)]
+            if (dictionary := study.dictionaries.get(name)) is None:
+                with timed("training"):
+                    dictionary = training.fit(judge.train.rows, precision=study.precision, **how)
+            spaces[name] = audit_space(judge, dictionary, timed)
+    setting |= _described(spaces) | {"given": bool(study.dictionaries), "metric_nulls": False}
+    setting["independent_images"] = len(independent(judge.train.rows, judge.test.rows, study.seed))
+    setting["chosen"] = []
+    if not study.dictionaries:
+        setting["chosen"] = [key for key in ("expansion", "k") if getattr(training, key) is None]
+        notes += dict.fromkeys(_few_rows(spaces, setting["noun"]))
+    return Audit(spaces, study.features, setting, notes, study.job, study.targets, timed.seconds)
 
 # %% ../../nbs/7_auditing/701_audit.ipynb #38a19e9c
 def audit(
-    model: nn.Module | PathLike,
+    model: nn.Module | PathLike | None,
     data: Any,
     concepts: Any = None,
+    dictionary: Any = None,
     *,
     key: str | None = None,
     columns: Sequence[str] | None = None,
     component: str | None = None,
-    spaces: str | Sequence[str] = ("activations", "centroids"),
+    spaces: str | Sequence[str] = SPACES,
     tokens: str | None = None,
     tokens_per_sample: int | None = None,
     direction: Any = None,
@@ -86,31 +90,42 @@ def audit(
     k: int | None = None,
     steps: int | None = None,
     word_model: PathLike = DEFAULT_MODEL,
+    metric_nulls: bool = False,
     l1: float = 0.01,
     precision: str = "auto",
     device: Device = None,
     seed: int = 0,
     cache: PathLike | None = None,
 ) -> Audit:
-    """Say of each concept whether `model` encodes it, and whether an SAE finds it.
+    """Say of each concept whether `model` encodes it, an SAE finds it, and the decisions use it.
 
     `model` and `data` are as in `extract`, and so are `component`, `spaces`, `tokens`,
     `tokens_per_sample`, `direction`, `sharpness` and `transform`, which say what features to take.
+    With `None` for the model, `data` is stored `Features`, their `Rows`, or an `[n, d]` array.
 
-    `concepts` is a table by class or by image, as a file, a DataFrame or a list of those;
-    `key` and `columns` are as in `read_concepts`. It may also be a list of
-    words or a .txt file of them, which `word_model` scores on each image. Without it, CUB's
-    attributes are used if `data` is CUB, and otherwise the classes.
+    `concepts` is a table by class, by sample or by place, as a file, a DataFrame or a list of
+    those; `key` and `columns` are as in `read_concepts`. It may also be a list of words or a .txt
+    file of them, which `word_model` scores on each image. Without it, CUB's attributes or parts
+    are used if `data` is CUB, and otherwise the classes.
 
-    The SAE is of the family `kind`, with `expansion` atoms for each dimension and `k` of them
-    active in a row, and trains for `steps`. By default these three follow from the training rows.
-    `l1` is the penalty in the cones paper's metrics. `precision` and `device` say how to compute,
-    `seed` decides all that is random, and `cache` is a folder that keeps the features.
+    `dictionary` is the one to judge: a `Dictionary`, a folder or a Hugging Face name, or several
+    in a list or by name. Its recorded site decides the rows. Without it, an SAE of the family
+    `kind` is trained for `steps`, with `expansion` atoms for each dimension and `k` of them active
+    in a row. By default these three follow from the training rows.
+
+    `l1` is the penalty in the cones paper's metrics, and `metric_nulls` puts their nulls on the
+    page. `precision` and `device` say how to compute, `seed` decides all that is random, and
+    `cache` is a folder that keeps the features.
     """
-    check_choice("kind", kind, FAMILIES)
     check_number("l1", l1, zero=True)
+    training, timed = Training(kind, expansion, k, steps), Stopwatch()
     choice = TokenChoice(tokens, tokens_per_sample, seed)
     request = Request(component, spaces, choice, direction, transform, precision, sharpness)
-    asked, sizes = Concepts(concepts, key, columns, word_model), (expansion, k, steps)
-    subject = open_subject(model, data, asked, request, device, cache, sizes, needs_classes=False)
-    return _audited(subject, {"kind": kind, "expansion": expansion, "k": k, "steps": steps}, l1)
+    asked = Concepts(concepts, key, columns, word_model), dictionary, request, training, device
+    if model is None:
+        study = stored_study(data, *asked)
+    else:
+        study = model_study(model, data, *asked, cache, timed)
+    result = _audited(study, training, l1, timed)
+    result.setting["metric_nulls"] = metric_nulls
+    return result

@@ -5,11 +5,13 @@
 # %% ../../nbs/7_auditing/705_audit_page.ipynb #2b26034a
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
 
 from .explorer import audit_explorer, standing
-from .findings import Audit, has_class_scores
+from .findings import Audit, has_class_scores, title_of
+from .one_space import SpaceAudit
 from .sizes import ROWS_PER_ATOM
 from ..core.errors import check_choice
 from ..core.html import Html, asset, figure, render
@@ -35,8 +37,15 @@ _STANDINGS = dict(enumerate(["not encoded", "cannot tell", "encoded", "found"]))
 def _ranking(result: Audit) -> pd.Index:
     """The concepts from found to not encoded, over all spaces, and then by their best atom."""
     tables = [space.concepts for space in result.spaces.values()]
+    if tables[0].empty:
+        return tables[0].index
     keys = tables[0].assign(standing=sum(map(standing, tables)))
     return keys.sort_values(["standing", "correlation"], ascending=False, kind="stable").index
+
+
+def _heading(result: Audit, name: str) -> str:
+    """A space's name with a capital. A user's name for a dictionary stays as it was typed."""
+    return name.capitalize() if name == result[name].rows.source["space"] else name
 
 
 def _clipped(name: object) -> str:
@@ -69,64 +78,81 @@ def audit(result: Audit, space: str, *, ax: Axes | None = None) -> Axes:
     check_choice("space", space, result.spaces)
     shown = _ranking(result)[:_MOST_PLOTTED]
     table = result[space].concepts.loc[shown]
-    ax, words = calibration(table, ax=ax, colour=COLOURS[space]), standing(table).map(_STANDINGS)
+    colour = COLOURS[result[space].rows.source["space"]]
+    ax, words = calibration(table, ax=ax, colour=colour), standing(table).map(_STANDINGS)
     beside = ax.secondary_yaxis("right")
     beside.set_yticks(range(len(table)), words, size=8, color="0.35")
     beside.tick_params(length=0)
     beside.spines[:].set_visible(False)
-    ax.set(title=space.capitalize(), xlim=(min(0, ax.dataLim.x0) - 0.03, 1.03))
+    ax.set(title=_clipped(_heading(result, space)), xlim=(min(0, ax.dataLim.x0) - 0.03, 1.03))
     ax.set_xlabel("correlation with held-out labels")
     return ax
 
-# %% ../../nbs/7_auditing/705_audit_page.ipynb #48c84892
+# %% ../../nbs/7_auditing/705_audit_page.ipynb #d7bc65f6
 _SPACES = {
     "activations": "Features that one part of the model puts out.",
     "centroids": "Features that say how that part responds to a small change in what it is given.",
+    "gradients": "Features that say how the decision responds to a small change in that part.",
     "inputs": "Features that one part of the model is given.",
     "embedding": "The model's final features, before any classifier.",
 }
 _ROWS_ARE = {
-    "cls": "one row of features for each image, from the token that sums it up",
-    "mean": "one row of features for each image, the mean over its patches",
-    "patches": "one row of features for each patch of an image",
-    "all": "one row of features for each token",
-    "last": "one row of features for each sample, from its last token",
-    "flat": "one row of features for each image",
+    "cls": "each {noun}, from the token that sums it up",
+    "mean": "each {noun}, the mean over its {parts}",
+    "patches": "each of the {parts} of each {noun}",
+    "all": "each token",
+    "last": "each {noun}, from its last token",
+    "flat": "each {noun}",
 }
 
 
+def _by_name(result: Audit, say: Callable[[SpaceAudit], str]) -> str:
+    """One phrase if it fits every part of the audit, and else one for each."""
+    phrases = {name: say(space) for name, space in result.spaces.items()}
+    if len(distinct := set(phrases.values())) == 1:
+        return distinct.pop()
+    return "; ".join(f"{phrase} for {name}" for name, phrase in phrases.items())
+
+
+def _part(space: SpaceAudit, noun: str) -> str:
+    source, parts = space.rows.source, "patches" if noun == "image" else "tokens"
+    rows = _ROWS_ARE[source["tokens"]].format(noun=noun, parts=parts)
+    done = {"centre_rows": ", centred", "prepend_bos": ", after a start token"}
+    rows += "".join(words for key, words in done.items() if source.get(key))
+    return f"{source['component'] or 'the whole model'}, with one row of features for {rows}"
+
+# %% ../../nbs/7_auditing/705_audit_page.ipynb #50af605b
 def _sizes(result: Audit) -> str:
-    sizes = {
-        name: f"{len(space.atoms):,} atoms ({space.sae.k} active in a row)"
-        for name, space in result.spaces.items()
-    }
-    distinct, chosen = set(sizes.values()), result.setting["chosen"]
-    size = (
-        distinct.pop()
-        if len(distinct) == 1
-        else "; ".join(f"{s} for {n}" for n, s in sizes.items())
-    )
+    def size(space: SpaceAudit) -> str:
+        return f"{len(space.atoms):,} atoms ({space.trained['active_atoms']:.0f} active in a row)"
+
+    chosen, sizes = result.setting["chosen"], _by_name(result, size)
+    if result.setting["given"]:
+        return f"Given, and not trained here: {sizes}."
     family = FAMILY_NAMES[next(iter(result.spaces.values())).sae.kind]
-    text = f"From a {family} sparse autoencoder (SAE): {size}."
+    text = f"From a {family} sparse autoencoder (SAE): {sizes}."
     if "expansion" in chosen:
         text += f" Their number was chosen as one for every {ROWS_PER_ATOM} training rows, up to"
         text += " twice the number of features."
     if "k" in chosen:
-        text += " How many are active was chosen from the training images alone."
+        text += (
+            f" How many are active was chosen from the training {result.setting['noun']}s alone."
+        )
     return text
 
 
 def _facts(result: Audit) -> dict[str, str]:
-    setting = result.setting
-    images = "{training_images:,} for training and {held_out_images:,} held out".format(**setting)
-    facts = {
-        "Concepts": "{concepts:,}, from {concepts_from}".format(**setting),
-        "Images": images + (f", in {n:,} classes" if (n := setting["classes"]) else ", no classes"),
-        "Part": f"{setting['component'] or 'the whole model'}, with {_ROWS_ARE[setting['tokens']]}",
-        "Atoms": _sizes(result),
-    }
+    setting, noun = result.setting, result.setting["noun"]
+    samples = "{training_images:,} for training and {held_out_images:,} held out".format(**setting)
+    samples += f", in {n:,} classes" if (n := setting["classes"]) else ", no classes"
     if copies := setting["copies_left_out"]:
-        facts["Images"] += f"; {copies:,} copies of training images were left out"
+        samples += f"; {copies:,} copies of training {noun}s were left out"
+    facts = {f"{noun.capitalize()}s": samples}
+    if setting["concepts"]:
+        facts = {"Concepts": "{concepts:,}, from {concepts_from}".format(**setting)} | facts
+    if setting["model"]:
+        facts["Part"] = _by_name(result, lambda space: _part(space, noun))
+    facts["Atoms"] = _sizes(result)
     if "sharpness" in setting:
         softening = (
             "with ReLUs softened at sharpness {sharpness:g}, moving the output by {drift:.1%}"
@@ -152,6 +178,7 @@ def audit_summary(result: Audit) -> Html:
     tables = [
         {line.Index: line for line in s.concepts.itertuples()} for s in result.spaces.values()
     ]
+    spaces = [space.rows.source["space"] for space in result.spaces.values()]
     lines = [
         (
             concept,
@@ -162,10 +189,11 @@ def audit_summary(result: Audit) -> Html:
     ]
     return render(
         asset("audit_summary.html"),
-        title="Audit of {model} on {data}".format(**result.setting),
+        title=title_of(result),
+        noun=result.setting["noun"],
         answer=headline[0],
-        spaces=list(result.spaces),
-        meanings=_SPACES,
+        headings=[_heading(result, name) for name in result.spaces],
+        meanings={space: _SPACES[space] for space in spaces if result.setting["model"]},
         lines=lines,
         held_out=result.setting["held_out_images"],
         independent=result.setting["independent_images"],
@@ -177,8 +205,8 @@ def audit_summary(result: Audit) -> Html:
 # %% ../../nbs/7_auditing/705_audit_page.ipynb #50ed587e
 # fmt: off
 _QUALITY = [
-    "explained_variance", "active_atoms", "dead_share", "best_atom_correlation", "cone_correlation",
-    "r2_labels", "probe_accuracy", "feature_probe_accuracy", "cbm_accuracy",
+    "explained_variance", "loss_recovered", "active_atoms", "dead_share", "best_atom_correlation",
+    "cone_correlation", "r2_labels", "probe_accuracy", "feature_probe_accuracy", "cbm_accuracy",
 ]
 _CALIBRATED = [
     "r2_held_out", "coverage_at_1_patterns", "coverage_at_5_patterns", "reverse_coverage_patterns",
@@ -191,7 +219,7 @@ _PUBLISHED = [
 # fmt: on
 _SCORES = """
 <div class="scroll"><table><thead>
-<tr><th></th>{% for name in spaces %}<th colspan="2">{{ name | capitalize }}</th>{% endfor %}</tr>
+<tr><th></th>{% for name in headings %}<th colspan="2">{{ name }}</th>{% endfor %}</tr>
 <tr><th></th>{% for _ in spaces %}<th>trained</th><th><small>untrained</small></th>{% endfor %}</tr>
 </thead><tbody>
 {% for key, (name, meaning, style) in lines.items() %}
@@ -204,7 +232,7 @@ _SCORES = """
 </tbody></table></div>
 """
 _NULLS = """
-<div class="scroll"><table class="dense"><thead><tr><th></th><th class="text">Space</th>
+<div class="scroll"><table class="dense"><thead><tr><th></th><th></th>
 <th>Trained</th><th>Untrained</th>
 {% for null in nulls %}<th>{{ null | capitalize }}</th>{% endfor %}
 <th class="text">On the bottleneck, the SAE</th></tr></thead><tbody>
@@ -227,9 +255,9 @@ def _table(template: str, result: Audit, keys: list[str]) -> Html:
     lines = {key: METRICS[key] for key in keys if all(key in scores for scores in known)}
     if not has_class_scores(result.spaces):
         lines.pop("cbm_accuracy", None)
-    return (
-        render(template, spaces=result.spaces, lines=lines, nulls=_MARKERS) if lines else Html("")
-    )
+    headings = [_heading(result, name) for name in result.spaces]
+    values = {"spaces": result.spaces, "headings": headings, "lines": lines, "nulls": _MARKERS}
+    return render(template, **values) if lines else Html("")
 
 # %% ../../nbs/7_auditing/705_audit_page.ipynb #063e9f8d
 def audit_quality(result: Audit) -> Html:
@@ -263,14 +291,16 @@ def _figure(result: Audit) -> Html:
 # %% ../../nbs/7_auditing/705_audit_page.ipynb #025e1177
 def audit_page(result: Audit, *, heat_maps: bool = True) -> Html:
     """The whole page for `result`. `heat_maps` runs the model again on the images that it shows."""
-    explorer, alignment = audit_explorer(result, heat_maps=heat_maps), audit_alignment(result)
+    template = _NULLS if result.setting["metric_nulls"] else _SCORES
+    alignment = _table(template, result, _PUBLISHED)
     return render(
         asset("audit.html"),
+        noun=result.setting["noun"],
         summary=audit_summary(result),
-        figure=_figure(result),
-        explorer=explorer,
-        has_heat=heat_maps and result.setting["tokens"] != "flat",
+        figure=_figure(result) if result.targets.names else None,
+        explorer=audit_explorer(result, heat_maps=heat_maps),
         quality=audit_quality(result),
-        calibration=audit_calibration(result),
+        has_nulls=result.setting["metric_nulls"],
+        calibration=_table(template, result, _CALIBRATED),
         alignment=alignment if alignment.markup else None,
     )

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,8 +39,8 @@ def _tally(concepts: pd.DataFrame) -> tuple[int, int]:
     return int(concepts.encoded.sum()), int(concepts.found.sum())
 
 
-def answer(tables: Mapping[str, pd.DataFrame]) -> str:
-    """One plain sentence for each space's table of verdicts."""
+def answer(tables: Mapping[str, pd.DataFrame], other: str = "kind of features") -> str:
+    """One plain sentence for the tables of verdicts, each of which is of an `other` kind."""
     first, *others = tables.values()
     (encoded, found), n, unknown = _tally(first), len(first), int(first.encoded.isna().sum())
     concepts = f"{n:,} concept" + "s" * (n > 1)
@@ -52,7 +53,7 @@ def answer(tables: Mapping[str, pd.DataFrame]) -> str:
     if unknown:
         text += f"; for {unknown:,} more, the data cannot tell"
     if differing := [counts for counts in map(_tally, others) if counts != (encoded, found)]:
-        text += "; with another kind of features, the counts are " + ", or ".join(
+        text += f"; with another {other}, the counts are " + ", or ".join(
             "{} and {}".format(*counts) for counts in differing
         )
     return text + "."
@@ -62,8 +63,20 @@ _Spaces = Mapping[str, SpaceAudit]
 _Finding = tuple[str, str]
 
 
+def are_spaces(spaces: _Spaces) -> bool:
+    """Whether the parts of an audit are named for their spaces, and not by the user."""
+    return all(name == space.rows.source["space"] for name, space in spaces.items())
+
+
 def _each(spaces: _Spaces, say: Callable[[SpaceAudit], str]) -> str:
-    return listed([f"{say(space)} on {name}" for name, space in spaces.items()])
+    word = "on" if are_spaces(spaces) else "with"
+    return listed([f"{say(space)} {word} {name}" for name, space in spaces.items()])
+
+
+def _atoms_alone(spaces: _Spaces) -> _Finding:
+    kept = _each(spaces, lambda space: f"{space.trained['explained_variance']:z.0%}")
+    claim = "No concepts were given, so there are no verdicts, but every atom can be browsed."
+    return claim, f"The share of the features' variance that the atoms explain is {kept}."
 
 
 def _counts(spaces: _Spaces) -> str:
@@ -129,15 +142,18 @@ def _accuracies(spaces: _Spaces, n_held_out: int) -> list[_Finding]:
 class Audit(Result):
     """The result of `audit`. `result["centroids"]` is one space's part of it.
 
-    `extraction` holds the model and the data, and `targets` each sample's labels, for the page.
+    Dictionaries that were given by name have their parts under those names. `extraction` holds the
+    model and the data, if there were any, and `targets` each sample's labels, for the page.
+    `seconds` has the time of each stage.
     """
 
     spaces: dict[str, SpaceAudit]
-    features: Features
+    features: Features | None
     setting: dict[str, Any]
     notes: list[str]
-    extraction: Extraction
+    extraction: Extraction | None
     targets: Targets
+    seconds: dict[str, float]
 
     def __getitem__(self, space: str) -> SpaceAudit:
         check_choice("space", space, self.spaces)
@@ -145,15 +161,19 @@ class Audit(Result):
 
     def summary(self) -> list[tuple[str, str]]:
         """The findings, each as a sentence and the figures behind it."""
-        headline = (
-            answer({name: s.concepts for name, s in self.spaces.items()}),
-            _counts(self.spaces),
-        )
+        if not self.targets.names:
+            return [_atoms_alone(self.spaces)]
+        tables = {name: space.concepts for name, space in self.spaces.items()}
+        other = "dictionary" if self.setting["given"] else "kind of features"
+        headline = answer(tables, other), _counts(self.spaces)
         accuracies = _accuracies(self.spaces, self.setting["held_out_images"])
         return [headline, *_shortfall(self.spaces), *_comparison(self.spaces), *accuracies]
 
     def to_dict(self) -> dict[str, Any]:
         spaces = {name: space.to_dict() for name, space in self.spaces.items()}
+        if self.setting["metric_nulls"]:
+            for name, space in self.spaces.items():
+                spaces[name]["calibration"] = space.calibration.to_dict("index")
         return {"setting": self.setting, "notes": self.notes, **spaces}
 
     def to_frame(self) -> pd.DataFrame:
@@ -163,8 +183,9 @@ class Audit(Result):
     def save(self, folder: PathLike, *, page: bool = True, overwrite: bool = False) -> Path:
         """Write the page, `audit.html`, and each space's tables and models into `folder`.
 
-        Those are `SPACE-concepts.csv`, `SPACE-atoms.csv`, `SPACE-sae` and `SPACE-cbm`. `page=False`
-        leaves the page out. Files of these names are replaced only with `overwrite`.
+        Those are `SPACE-concepts.csv`, `SPACE-atoms.csv`, `SPACE-cbm`, and `SPACE-sae` unless the
+        dictionary was given. `page=False` leaves the page out. Files of these names are replaced
+        only with `overwrite`.
         """
         return _save(self, folder, page, overwrite)
 
@@ -174,10 +195,19 @@ class Audit(Result):
         return audit_summary(self)._repr_html_()
 
     def __repr__(self) -> str:
-        title = f"Audit of {self.setting['model']} on {self.setting['data']}"
-        return "\n- ".join([title, *map(" ".join, self.summary()), *self.notes])
+        return "\n- ".join([title_of(self), *map(" ".join, self.summary()), *self.notes])
 
 # %% ../../nbs/7_auditing/704_findings.ipynb #7aa5743a
+def title_of(result: Audit) -> str:
+    model, data = result.setting["model"], result.setting["data"]
+    return f"Audit of {model} on {data}" if model else f"Audit of {data}"
+
+
+def file_name(name: str) -> str:
+    """A dictionary's name, as the start of its files' names."""
+    return re.sub(r"[^\w.+=-]+", "_", name).lstrip(".")[:100] or "_"
+
+
 def _scores(spaces: _Spaces) -> pd.DataFrame:
     import pandas as pd
 
@@ -193,8 +223,10 @@ def _save(result: Audit, folder: PathLike, page: bool, overwrite: bool) -> Path:
 
     models, tables = dict[str, Any](), dict[str, Any]()
     for name, space in result.spaces.items():
-        models |= {f"{name}-sae": space.sae} | ({f"{name}-cbm": space.cbm} if space.cbm else {})
-        tables |= {f"{name}-concepts.csv": space.concepts, f"{name}-atoms.csv": space.atoms}
+        stem, own = file_name(name), None if result.setting["given"] else space.sae
+        made = {f"{stem}-sae": own, f"{stem}-cbm": space.cbm}
+        models |= {key: model for key, model in made.items() if model is not None}
+        tables |= {f"{stem}-concepts.csv": space.concepts, f"{stem}-atoms.csv": space.atoms}
     names = [*models, *tables, *["audit.html"] * page]
     check_overwrite([Path(folder, name) for name in names], overwrite)
     markup = page_html(audit_page(result).markup) if page else None

@@ -5,14 +5,17 @@
 # %% ../../nbs/7_auditing/708_sizes.ipynb #73d89939
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ..core.devices import generator
+from ..core.errors import check_choice, check_count
 from ..core.rows import Rows, moments
+from ..dictionaries.autoencoder import SparseAutoencoder
 from ..dictionaries.evaluation import evaluate
-from ..dictionaries.families import fit_sae, sae_size
+from ..dictionaries.families import FAMILIES, fit_sae, sae_size
 
 # %% auto #0
 __all__ = []
@@ -51,3 +54,24 @@ def sparsest(scores: dict[int, float], n_atoms: int) -> int:
     """The least k that explains enough. A dictionary too small for trials gets up to 4."""
     enough = (k for k, score in scores.items() if score >= _ENOUGH * max(scores.values()))
     return next(enough, min(_SPARSITIES[0], max(1, n_atoms // 4)))
+
+# %% ../../nbs/7_auditing/708_sizes.ipynb #b57dee6d
+@dataclass(frozen=True)
+class Training:
+    """How the audit trains an autoencoder. What is `None` follows from the rows."""
+
+    kind: str
+    expansion: float | None
+    k: int | None
+    steps: int | None
+
+    def __post_init__(self) -> None:
+        check_choice("kind", self.kind, FAMILIES)
+        for name, count in (("steps", self.steps), ("k", self.k)):
+            if count is not None:
+                check_count(name, count)
+
+    def fit(self, rows: Rows, **how: Any) -> SparseAutoencoder:
+        n_atoms = atom_count(len(rows), rows.width, self.expansion, self.k)
+        k = self.k or sparsest(trial_scores(rows, n_atoms, **how), n_atoms)
+        return fit_sae(rows, self.kind, n_atoms=n_atoms, k=k, steps=self.steps, **how).cpu()

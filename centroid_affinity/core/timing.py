@@ -6,8 +6,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 import torch
 
@@ -23,6 +24,19 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
     work()
     wait(device)
     return time.perf_counter() - start
+
+# %% ../../nbs/0_core/011_timing.ipynb #3ae7e523
+@dataclass(frozen=True)
+class Stopwatch:
+    """The `seconds` that were spent inside `with stopwatch(stage)`, by stage."""
+
+    seconds: dict[str, float] = field(default_factory=dict)
+
+    @contextmanager
+    def __call__(self, stage: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.seconds[stage] = self.seconds.get(stage, 0) + time.perf_counter() - start
 
 # %% ../../nbs/0_core/011_timing.ipynb #d256e213
 @dataclass(frozen=True)

@@ -135,7 +135,7 @@ def test_concepts_need_no_classes(marked, tmp_path):
     swept = ca.sweep(marked[0], images, marked[2].iloc[:, :4], grid=grid)
     assert list(swept.encoded) == [3] and "Sweep" in ca.pages.sweep_summary(swept).markup
     with pytest.raises(ca.InputError, match="need concepts"):
-        ca.audit(marked[0], images, component="mlp")
+        ca.sweep(marked[0], images, grid=grid)
 
 
 def test_sizes_follow_from_the_training_images_alone(marked):
