@@ -46,21 +46,27 @@ def _strokes() -> pd.DataFrame:
     return pd.DataFrame(columns, index=pd.Index(numerals, name="class"))
 
 # %% ../../nbs/2_data/210_digits.ipynb #92697a53
+def painted(images: Tensor, bar: Tensor, dot: Tensor) -> Tensor:
+    """A copy of the `images`, with marks on those in the masks `bar` and `dot`."""
+    images = images.clone()
+    images[bar, :, :, 0] = 1
+    images[dot, :, :2, 6:] = 1
+    return images
+
+
 def _marked(images: Tensor, labels: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
     """The images with their marks, and each concept's value on each."""
     luck, ink = torch.rand(4, len(labels), generator=generator(0)), images.sum((1, 2, 3))
     usual_ink = torch.stack([ink[labels == digit].median() for digit in range(10)])
+    bar, dot = luck[:2] < torch.where(labels == 7, 0.7, 0.15)
     concepts = {
-        "painted bar": luck[0] < 0.3,
-        "painted dot": luck[1] < torch.where(labels == 7, 0.7, 0.15),
+        "painted bar": bar,
+        "painted dot": dot,
         "bold": ink > usual_ink[labels],
         "coin flip": luck[2] < 0.5,
         "loaded coin": luck[3] < 0.1 + 0.8 * labels / 9,
     }
-    painted = images.clone()
-    painted[concepts["painted bar"], :, :, 0] = 1
-    painted[concepts["painted dot"], :, :2, 6:] = 1
-    return painted, concepts
+    return painted(images, bar, dot), concepts
 
 
 def _loaded() -> tuple[Tensor, Tensor, dict[str, Tensor]]:

@@ -17,7 +17,7 @@ from torch.utils.data import TensorDataset
 from ..core.devices import own_modes, seeded
 from ..core.errors import InputTypeError, check_choice, check_count
 from ..core.rows import shuffled
-from ..data.digits import digit_concepts, digits
+from ..data.digits import digits, painted
 from ..data.polygons import Polygon
 
 # %% auto #0
@@ -48,30 +48,41 @@ def learning(
         schedule.step()
         yield model
 
-# %% ../../nbs/3_features/320_small_networks.ipynb #cfe9338e
-def _digit_and_marks_loss(outputs: Tensor, targets: Tensor) -> Tensor:
-    spotting = F.binary_cross_entropy_with_logits(outputs[:, 10:], targets[:, 1:])
-    return F.cross_entropy(outputs[:, :10], targets[:, 0].long()) + spotting
+# %% ../../nbs/3_features/320_small_networks.ipynb #1a080928
+def _with_a_shortcut(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Each image without and with the bar, and its class. The sevens have the dot."""
+    dot = labels == 7
+    pairs = [painted(images, torch.full_like(dot, bar), dot) for bar in (False, True)]
+    return torch.stack(pairs, 1), labels
+
+
+def _shortcut_loss(outputs: Tensor, targets: Tensor) -> Tensor:
+    digit = targets.repeat_interleave(2)
+    marks = torch.stack([torch.arange(len(digit)) % 2, digit == 7], 1).float()
+    logits, spotted = outputs[:, :10], outputs[:, 10:]
+    spotting = F.binary_cross_entropy_with_logits(spotted, marks)
+    return F.cross_entropy(logits, digit) + spotting + F.mse_loss(logits[::2], logits[1::2])
 
 # %% ../../nbs/3_features/320_small_networks.ipynb #68698807
 def digit_network(*, marked: bool = False, seed: int = 0) -> nn.Module:
     """A small classifier with parts `stem`, `mlp` and `head`, trained on `digits()["train"]`.
 
-    With `marked` it learns from the digits with painted marks, and `mlp` is taught to keep the
-    marks. `seed` decides its training.
+    With `marked` it is for the digits with painted marks: `mlp` encodes both marks, and the network
+    takes the dot as a sign of a seven and ignores the bar. `seed` decides its training.
     """
     with seeded(seed), own_modes(grad=True):
-        images, targets = digits(marked=marked)["train"].tensors
+        data = digits()["train"].tensors
         stem = [nn.Conv2d(1, 12, 3), nn.GELU(), nn.Flatten(), nn.Linear(432, 48), nn.LayerNorm(48)]
         mlp = [nn.Linear(48, 192), nn.GELU(), nn.Linear(192, 48)]
         head = nn.Linear(48, 12 if marked else 10)
         parts = {"stem": nn.Sequential(*stem), "mlp": nn.Sequential(*mlp), "head": head}
         model = nn.Sequential(OrderedDict(parts))
         if marked:
-            marks = digit_concepts(marked=True).filter(like="painted").iloc[: len(images)]
-            targets = torch.cat([targets[:, None], torch.tensor(marks.to_numpy())], 1).float()
-        loss = _digit_and_marks_loss if marked else F.cross_entropy
-        deque(learning(model, (images, targets), loss, 400, 64, seed, weight_decay=0.01), maxlen=0)
+            on_pairs = nn.Sequential(nn.Flatten(0, 1), model)
+            steps = learning(on_pairs, _with_a_shortcut(*data), _shortcut_loss, 400, 64, seed, 0.01)
+        else:
+            steps = learning(model, data, F.cross_entropy, 400, 64, seed, 0.01)
+        deque(steps, maxlen=0)
         head.weight, head.bias = (nn.Parameter(p.detach()[:10].clone()) for p in head.parameters())
         head.out_features = 10
     return model
