@@ -106,6 +106,7 @@ class RowIndex:
     _samples: Samples | None = None
     source: Mapping[str, Any] = field(default_factory=dict)
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    texts: Callable[[int], tuple[str, list[Any]]] | None = None  # a sample's text and tokens
 
     def __len__(self) -> int:
         return len(self._index)

@@ -276,7 +276,8 @@ def open_backbone(model: Any) -> Backbone:
     if isinstance(model, Backbone):
         return model
     if isinstance(model, nn.Module):
-        return _from_object(model)
+        # An edited copy of a model that was given by name keeps that name and preprocessing.
+        return replace(_from_object(model), **getattr(model, "opened_as", {}))
     if _names_a_function(model):
         return _from_function(model)
     names = "'facebook/dinov2-small', a timm name such as 'timm/resnet50.a1_in1k'"

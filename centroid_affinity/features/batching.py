@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..core.devices import seeded
 from ..core.errors import InputError, InputTypeError, some, warn
 from ..data.sources import Data, in_threads
 from .backbones import Backbone, Transform, preparer
@@ -102,6 +104,10 @@ def text_batch(texts: Sequence[Tensor], config: Any = None) -> dict[str, Tensor]
     return batch
 
 # %% ../../nbs/3_features/304_batching.ipynb #63bbd739
+def _draws_of(seed: int, sample: int) -> AbstractContextManager[None]:
+    return seeded((seed * 1_000_003 + sample) % 2**63)
+
+
 @dataclass(frozen=True)
 class Inputs:
     """Data, and the way to make the model's input from it. `texts` holds token ids, if any."""
@@ -112,22 +118,28 @@ class Inputs:
     texts: list[Tensor] | None = None
     opens_with_class_token: bool = False
     config: Any = None
-    n_added: int = 0  # tokens that were put before the tokenizer's own
+    n_added: int = 0  # tokens that were put before the tokenizer's own, and have no position
 
     def tokens(self, sample: int) -> list[Token]:
         """The token at each position of the text `sample`."""
         if not self.texts:
             raise InputError("These samples are not texts, so they have no tokens to show.")
-        ids = self.texts[sample].tolist()
-        return tokens_of(self.prepare, self.data.load(sample), ids, self.n_added)
+        ids = self.texts[sample][self.n_added :].tolist()
+        return tokens_of(self.prepare, self.data.load(sample), ids)
+
+    def prepared(self, image: Any, sample: int) -> Tensor:
+        """Any `image` as the model's input, with the random draws of this `sample`."""
+        with _draws_of(self.seed, sample):
+            x: Tensor = self.prepare(image)
+        return x
 
     def _one(self, sample: int) -> Tensor:
         x: Tensor = self.texts[sample] if self.texts else self.prepare(self.data.load(sample))
         return x
 
     def _one_seeded(self, sample: int) -> Tensor:
-        torch.default_generator.manual_seed((self.seed * 1_000_003 + sample) % 2**63)
-        return self._one(sample)
+        with _draws_of(self.seed, sample):
+            return self._one(sample)
 
     def batches(
         self, samples: Sequence[int], size: int, *, threads: bool = False

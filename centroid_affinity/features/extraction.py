@@ -170,6 +170,7 @@ def _tables(job: Extraction) -> list[dict[str, Any]]:
         {**origin, "component": site and site.name, "space": space}
         | _options(job, space)
         | notes[site, space]
+        | {"special": max(0, notes[site, space]["special"] - job.inputs.n_added)}
         | (directed if space == "centroids" else {})
         for site, space in job.reader.tables
     ]
@@ -234,6 +235,8 @@ def _read(
     for (_, space), block in zip(job.reader.tables, blocks, strict=True):
         if _is_centred(job.request, space):
             block.values.sub_(block.values.mean(1, keepdim=True))
+        if job.inputs.n_added:  # a token has one position, with or without our start token
+            block.position.sub_(job.inputs.n_added).clamp_(min=-1)
     return blocks
 
 
@@ -466,9 +469,9 @@ def extract(
     `spaces` are any of "inputs", "activations", "centroids", "gradients", "embedding" and
     "logits". `tokens` says which become rows: "cls", "mean", "patches", "all", "last" or "flat";
     `None` goes by what the model's output depends on. `tokens_per_sample` keeps that many at
-    random. `prepend_bos` begins each text with the start token. That token is left out, as is any
-    first token of outsized norm, unless `keep_first_token` is set. `centre_rows` subtracts from
-    each row of inputs and activations its own mean.
+    random. A language model's first token is left out if its norm is outsized, unless
+    `keep_first_token` is set. `prepend_bos` begins each text with the start token, which has no
+    row. `centre_rows` subtracts from each row of inputs and activations its own mean.
 
     Gradients are those of the margin of the `target`: each sample's "predicted" or "true" class,
     or one class by its name or label.

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, TypeAlias
 
 import torch
@@ -264,6 +264,7 @@ def _rows(
         "tokens": rule,
         "shape": shape if real is None else [None, layout.arranged(values).shape[2]],
         "special": max(layout.n_special, int(rule != "flat" and choice.drops_first(layout))),
+        "layout": asdict(layout),
     }
     if pull and (soft := reader.soft.get(table[0])):
         notes |= {"sharpness": soft.sharpness, "drift": soft.drift}

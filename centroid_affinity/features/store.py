@@ -190,7 +190,7 @@ def open_store(
         samples, sources = samples_in(restated or manifest), (restated or manifest)["tables"]
         keys = [(source["component"], source["space"]) for source in sources]
     shards = [map_tensors(folder / name) for name in manifest["files"]]
-    tables = {}
+    tables, texts = {}, texts or _stored_texts(shards)
     for table in range(len(keys)) if only is None else only:
         values, sample, position = (
             [shard[f"{table}.{name}"] for shard in shards]
@@ -199,8 +199,8 @@ def open_store(
         index, read = torch.arange(sum(map(len, values))), Shards(values, keep_alive)
         places = torch.cat(sample), torch.cat(position)
         tables[keys[table]] = Rows(
-            read, index, values[0].shape[1], *places, samples, sources[table]
+            read, index, values[0].shape[1], *places, samples, sources[table], texts=texts
         )
     every = torch.arange(len(samples))
     has_rows = torch.isin(every, every if chosen is None else torch.tensor(chosen))
-    return Features(tables, samples, has_rows, folder, texts or _stored_texts(shards))
+    return Features(tables, samples, has_rows, folder, texts)

@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -52,15 +51,14 @@ def _spans_by_piece(tokenizer: Any, text: str, ids: list[int], piece: str) -> Sp
     return spans if len(spans) == len(ids) else None
 
 
-def tokens_of(tokenizer: Any, text: str, ids: Sequence[int], n_added: int = 0) -> list[Token]:
-    """The tokens with these `ids`: `n_added` of ours, then what `tokenizer` made of `text`."""
-    own = list(ids[n_added:])
+def tokens_of(tokenizer: Any, text: str, ids: list[int]) -> list[Token]:
+    """The tokens with these `ids`, which `tokenizer` made of `text`."""
     spans = (
-        _reported_spans(tokenizer, text, own)
-        or _spans_by_piece(tokenizer, text, own, ".")
-        or _spans_by_piece(tokenizer, text, own, r"\S+")
-        or [(0, 0)] * len(own)
+        _reported_spans(tokenizer, text, ids)
+        or _spans_by_piece(tokenizer, text, ids, ".")
+        or _spans_by_piece(tokenizer, text, ids, r"\S+")
+        or [(0, 0)] * len(ids)
     )
     name = tokenizer.decode if library_of(tokenizer) == "transformers" else "<{0[0]}>".format
-    places = zip(ids, [(0, 0)] * n_added + spans, strict=True)
+    places = zip(ids, spans, strict=True)
     return [Token(n, text[start:end] or name([n]), start, end) for n, (start, end) in places]

@@ -109,8 +109,8 @@ class TokenChoice:
     def drops_first(self, layout: Layout) -> bool:
         """Whether the first token is left out of a tensor with this `layout`."""
         is_class_token = (self.tokens or layout.default) == "cls"
-        is_unwanted = layout.outsized_first or self.after_bos
-        return is_unwanted and not self.keep_first_token and not is_class_token
+        is_unwanted = self.after_bos or (layout.outsized_first and not self.keep_first_token)
+        return is_unwanted and not is_class_token
 
     def mask(
         self, values: Tensor, layout: Layout, samples: Sequence[int], real: Tensor | None = None

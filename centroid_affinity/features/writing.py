@@ -132,7 +132,7 @@ def _names(identity: Identity) -> list[tuple[str | None, str]]:
 
 
 def _settings(identity: Identity) -> list[dict[str, Any]]:
-    labels = ("model", "drift")
+    labels = ("model", "drift", "layout")
     return [{k: v for k, v in table.items() if k not in labels} for table in identity["tables"]]
 
 
@@ -302,6 +302,8 @@ def _write(folder: Path, work: Work, group: ProcessGroup) -> None:
 # %% ../../nbs/3_features/311_writing.ipynb #a25be590
 def _opened(folder: Path, work: Work, held: Identity, keep_alive: object = None) -> Features:
     places = [_names(held).index(name) for name in _names(work.identity)]
+    today = dict(zip(places, work.identity["tables"], strict=True))  # has more than older stores
+    held = {**held, "tables": [today.get(n, {}) | table for n, table in enumerate(held["tables"])]}
     return open_store(
         folder,
         only=places,

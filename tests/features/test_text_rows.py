@@ -54,6 +54,12 @@ def test_rows_follow_one_start_token_are_centred_and_name_their_tokens(transform
         assert [t.id for t in tokens] == by_word(text) and features.text(sample) == text
 
 
+def test_a_token_has_the_same_position_with_and_without_our_start_token():
+    plain = rows_of(gpt(), tokenizer(), keep_first_token=True)["inputs"]
+    after = rows_of(gpt(), tokenizer(), prepend_bos=True)["inputs"]
+    assert after.position.equal(plain.position) and after.texts(1) == plain.texts(1)
+
+
 @pytest.mark.parametrize("option", ["prepend_bos", "centre_rows"])
 def test_a_store_is_not_reused_with_another_option(option, tmp_path):
     plain = rows_of(gpt(), tokenizer(adds_bos=True), out=tmp_path)
@@ -66,7 +72,7 @@ def test_a_store_is_not_reused_with_another_option(option, tmp_path):
 def test_a_cut_text_leaves_room_for_the_start_token(transform):
     with pytest.warns(ca.CentroidAffinityWarning, match="cut"):
         features = rows_of(gpt(positions=5), transform, prepend_bos=True)
-    assert [token.text for token in features.tokens(3)[1:]] == ["the", "cat", "sat", "on"]
+    assert [token.text for token in features.tokens(3)] == ["the", "cat", "sat", "on"]
 
 
 def test_a_language_model_has_no_logits_for_classes_and_images_have_no_tokens():
