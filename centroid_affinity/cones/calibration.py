@@ -173,7 +173,7 @@ def _against(
 
 # %% ../../nbs/5_cones/508_calibration.ipynb #9abebb56
 def _targets(labels: Any, rows: Rows, classes: Tensor) -> Targets:
-    if not hasattr(labels, "columns"):
+    if not (hasattr(labels, "columns") or isinstance(labels, Targets)):
         shape = [*(labels := as_tensor("reference", labels)).shape]
         if len(shape) != 2 or shape[0] != len(rows):
             raise InputError(f"Labels must have shape [{len(rows)}, concepts], not {shape}.")
@@ -181,14 +181,11 @@ def _targets(labels: Any, rows: Rows, classes: Tensor) -> Targets:
 
 
 def _labelled(rows: Rows, targets: Targets, classes: Tensor) -> Labelled:
-    """A sample's label is the mean of its rows' known ones."""
-    samples, sample = rows.sample.unique(return_inverse=True)
-    sums = torch.zeros(len(samples), 2 * len(targets.names), dtype=torch.float64)
-    for index in torch.arange(len(rows)).split(4096):
-        values = targets.of(index).double()
-        sums.index_add_(0, sample[index], torch.cat([values.nan_to_num(), ~values.isnan()], 1))
-    total, known = sums.chunk(2, dim=1)
-    return Labelled(rows, (total / known).numpy(), per_sample(rows, classes))
+    """The labels by sample, unless the rows of some sample have different lines of the table."""
+    lines, sample = per_sample(rows, targets.index), rows.sample.unique(return_inverse=True)[1]
+    by_row = not np.array_equal(lines[sample.numpy()], targets.index.numpy())
+    labels = targets.table[targets.index if by_row else torch.from_numpy(lines)]
+    return Labelled(rows, labels.numpy(), per_sample(rows, classes), by_row)
 
 
 def _for_choosing(rows: Rows, classes: Tensor, seed: int) -> Tensor:
@@ -250,7 +247,8 @@ def calibrate(
     `reference` is concept labels, as an `[n, m]` array with NaN for unknown or a DataFrame indexed
     by class or file, or else a bottleneck. On labels, `per_concept` gives a row for each concept,
     with `encoded` and `found`; `classes` gives the class of each row of a plain array, which those
-    tests allow for. Against a bottleneck it gives the held-out R² of each output.
+    tests allow for. A concept whose labels differ between a sample's patches or tokens is judged
+    on single rows. Against a bottleneck it gives the held-out R² of each output.
 
     Otherwise there is a row for each metric of `align`, which explains `basis` and `l1`.
     `geometric=False` skips the costly metrics on directions, as labels do. Each null is drawn

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -46,11 +47,19 @@ def per_sample(rows: Rows, values: Tensor) -> Array:
 
 @dataclass(frozen=True)
 class Labelled:
-    """Rows, with each sample's `[samples, concepts]` labels, NaN where unknown, and its class."""
+    """Rows, with each sample's `[samples, concepts]` labels, NaN where unknown, and its class.
+
+    With `by_row`, the labels are `[rows, concepts]`. The classes are still the samples'.
+    """
 
     rows: Rows
     labels: Array
     classes: Array
+    by_row: bool = False
+
+    @cached_property
+    def means(self) -> Tensor:
+        return mean_rows(self.rows)
 
 
 def independent(train: Rows, test: Rows, seed: int) -> Array:
@@ -65,6 +74,7 @@ def independent(train: Rows, test: Rows, seed: int) -> Array:
 
 # %% ../../nbs/5_cones/506_encoded.ipynb #a22f4fdf
 WITHIN, AMONG_CLASSES, AMONG_SAMPLES = "within classes", "among classes", "among samples"
+BY_ROW = "within classes and positions"
 
 
 def _bears_name(concept: str, class_name: str) -> bool:
@@ -93,24 +103,33 @@ def shuffle_levels(
     return np.where(varies, WITHIN, np.where(is_class, AMONG_SAMPLES, AMONG_CLASSES))
 
 # %% ../../nbs/5_cones/506_encoded.ipynb #24365adb
+def averaging(groups: Array) -> Any:
+    """The sparse matrix that takes the mean of each of the `groups`, numbered from 0 up."""
+    from scipy.sparse import csr_array
+
+    places = groups.astype(np.int32), np.arange(len(groups), dtype=np.int32)
+    return csr_array((1 / np.bincount(groups)[groups], places))
+
+
 @dataclass(frozen=True)
 class Side:
-    """A cohort's training or held-out samples. Labels are compared within `strata`, from 0 up."""
+    """A cohort's training or held-out samples, or rows. They are compared within `strata`."""
 
     index: Array
     labels: Array
     classes: Array
-    strata: Array
+    strata: Array  # numbered from 0 up
 
-    def stratum_means(self, values: Any) -> Any:
-        """The mean of dense or sparse `values` in each stratum."""
-        from scipy.sparse import csr_array
+    @cached_property
+    def averaging(self) -> Any:
+        return averaging(self.strata)
 
-        shares = 1 / np.bincount(self.strata)[self.strata]
-        return csr_array((shares, (self.strata, np.arange(len(shares))))) @ values
+    @cached_property
+    def unit_labels(self) -> Array:
+        return self.unit(self.labels)
 
     def centred(self, values: Array) -> Array:
-        centred: Array = values - self.stratum_means(values)[self.strata]
+        centred: Array = values - (self.averaging @ values)[self.strata]
         return centred
 
     def unit(self, values: Array) -> Array:
@@ -131,29 +150,37 @@ class Cohort:
     train: Side
     test: Side
 
-# %% ../../nbs/5_cones/506_encoded.ipynb #4839aee5
-def _side(split: Labelled, index: Array, columns: Array, level: str) -> Side:
-    classes = split.classes[index]
-    strata = np.unique(classes * (level == WITHIN), return_inverse=True)[1]
-    return Side(index, split.labels[np.ix_(index, columns)].astype(float), classes, strata)
+# %% ../../nbs/5_cones/506_encoded.ipynb #8059c23a
+def _side(whole: Side, known: Array, columns: Array) -> Side:
+    strata = np.unique(whole.strata[known], return_inverse=True)[1]
+    labels = whole.labels[np.ix_(known, columns)].astype(float)
+    return Side(whole.index[known], labels, whole.classes[known], strata)
 
 
-def cohorts_of(train: Labelled, test: Labelled, levels: Array, seed: int) -> Iterator[Cohort]:
-    """The concepts whose known labels vary among both the training and the held-out samples."""
-    usable = np.arange(len(train.labels)), independent(train.rows, test.rows, seed)
-    known = ~np.isnan(train.labels), ~np.isnan(test.labels[usable[1]])
-    alike = defaultdict[tuple[Any, ...], list[int]](list)
-    for column, level in enumerate(levels):
-        alike[str(level), *(mask[:, column].tobytes() for mask in known)].append(column)
-    for (level, *_), members in alike.items():
-        seen, new = (index[mask[:, members[0]]] for index, mask in zip(usable, known, strict=True))
-        if min(len(seen), len(new)) < 2:
+def cohorts_of(train: Side, test: Side, concepts: Array, level: str) -> Iterator[Cohort]:
+    """Those of the `concepts` whose known labels vary on both sides."""
+    wholes, alike = (train, test), defaultdict[tuple[bytes, ...], list[int]](list)
+    for column in concepts:
+        alike[*(np.isnan(side.labels[:, column]).tobytes() for side in wholes)].append(column)
+    for columns in map(np.array, alike.values()):
+        splits = [(side, ~np.isnan(side.labels[:, columns[0]])) for side in wholes]
+        if min(known.sum() for _, known in splits) < 2:
             continue
-        columns, splits = np.array(members), [(train, seen), (test, new)]
-        sides = [_side(*split, columns, level) for split in splits]
-        columns = columns[np.all([side.unit(side.labels).any(0) for side in sides], axis=0)]
-        if len(columns):
-            yield Cohort(columns, level, *(_side(*split, columns, level) for split in splits))
+        varies = [_side(*split, columns).unit_labels.any(0) for split in splits]
+        if len(columns := columns[np.all(varies, axis=0)]):
+            yield Cohort(columns, level, *(_side(*split, columns) for split in splits))
+
+
+def sample_cohorts(train: Labelled, test: Labelled, usable: Array, levels: Array) -> list[Cohort]:
+    """The cohorts of labels by sample. `usable` are the held-out samples that are evidence."""
+    cohorts, splits = list[Cohort](), [(train, np.arange(len(train.labels))), (test, usable)]
+    for level in (WITHIN, AMONG_CLASSES, AMONG_SAMPLES):
+        seen, new = (
+            Side(index, s.labels[index], s.classes[index], s.classes[index] * (level == WITHIN))
+            for s, index in splits
+        )
+        cohorts += cohorts_of(seen, new, np.flatnonzero(levels == level), level)
+    return cohorts
 
 # %% ../../nbs/5_cones/506_encoded.ipynb #d42fd9b6
 def _principal_axes(x: Array) -> tuple[Array, Array]:
@@ -189,7 +216,7 @@ Shuffler: TypeAlias = "Callable[[Array, int, np.random.Generator], Array]"
 def _among_samples(cohort: Cohort, train: Array, test: Array) -> Shuffler:
     side, weights = cohort.test, ridge_weights(train, cohort.train.labels, cohort.train)
     order = side.strata.argsort(kind="stable")
-    predicted, labels = side.unit(test @ weights)[order], side.unit(side.labels)[order]
+    predicted, labels = side.unit(test @ weights)[order], side.unit_labels[order]
     strata = side.strata[order]
 
     def scores(which: Array, n: int, draw: np.random.Generator) -> Array:
@@ -222,6 +249,13 @@ def _among_classes(cohort: Cohort, train: Array, test: Array) -> Shuffler:
 
     return scores
 
+
+def sample_shuffler(cohort: Cohort, train: Labelled, test: Labelled) -> Shuffler:
+    """The test of a cohort whose labels are by sample."""
+    kind = _among_classes if cohort.level == AMONG_CLASSES else _among_samples
+    seen, new = train.means.numpy()[cohort.train.index], test.means.numpy()[cohort.test.index]
+    return kind(cohort, seen.astype(float), new.astype(float))
+
 # %% ../../nbs/5_cones/506_encoded.ipynb #dd586333
 FALSE_DISCOVERY_RATE, SHUFFLES = 0.05, 4999
 
@@ -243,15 +277,14 @@ def _ranked(scores: Array) -> Array:
 
 
 def _shuffle_tests(
-    cohorts: Sequence[Cohort], train: Array, test: Array, m: int, seed: int
+    cohorts: Sequence[Cohort], tests: Iterable[Shuffler], m: int, seed: int
 ) -> Array:
     from tqdm import tqdm
 
     results, draw, shufflers = np.full((m, 4), np.nan), np.random.default_rng(seed), []
-    for cohort in tqdm(cohorts, "Shuffling labels", leave=False, delay=1):
-        kind = _among_classes if cohort.level == AMONG_CLASSES else _among_samples
-        x = train[cohort.train.index].astype(float), test[cohort.test.index].astype(float)
-        shufflers.append(scores := kind(cohort, *x))
+    bar = tqdm(cohorts, "Shuffling labels", leave=False, delay=1)
+    for cohort, scores in zip(bar, tests, strict=True):
+        shufflers.append(scores)
         results[cohort.columns] = _ranked(scores(np.arange(len(cohort.columns)), SHUFFLES, draw))
     unbeaten = results[:, 2] < 1.5 / SHUFFLES
     needed = round(2 * m / FALSE_DISCOVERY_RATE / max(1, int(unbeaten.sum())))
@@ -264,7 +297,7 @@ def _shuffle_tests(
 _NEARLY = "it is nearly the same within each class, so give it by class"
 
 
-def _is_nearly_by_class(labels: Array, classes: Array) -> Array:
+def is_nearly_by_class(labels: Array, classes: Array) -> Array:
     """Whether six classes or more explain three quarters of each label's variance."""
     import pandas as pd
 
@@ -274,45 +307,37 @@ def _is_nearly_by_class(labels: Array, classes: Array) -> Array:
     return np.asarray(nearly)
 
 
-def _why_untested(levels: Array, is_scored: Array, n_independent: int) -> Array:
+def _why_untested(levels: Array, is_scored: Array) -> Array:
     """For each concept, the reason to give if it gets no verdict."""
-    return np.select(
-        [
-            np.full(len(levels), n_independent < 2),
-            levels == AMONG_CLASSES,
-            is_scored,
-            levels == WITHIN,
-        ],
-        [
-            "too few held-out groups are new to training",
-            "too few classes to tell it from the class",
-            "too few held-out samples differ in it",
-            "it does not vary within a class in each split",
-        ],
-        "its known labels do not vary in each split",
-    )
+    reasons = {
+        "too few classes to tell it from the class": levels == AMONG_CLASSES,
+        "too few held-out samples of one class and length differ in it at the same position": (
+            is_scored & (levels == BY_ROW)
+        ),
+        "it does not vary at one position within a class in each split": levels == BY_ROW,
+        "too few held-out samples differ in it": is_scored,
+        "it does not vary within a class in each split": levels == WITHIN,
+    }
+    return np.select([*reasons.values()], [*reasons], "its known labels do not vary in each split")
 
 # %% ../../nbs/5_cones/506_encoded.ipynb #a0657323
 def encoded_table(
-    cohorts: Sequence[Cohort], train: Labelled, test: Labelled, levels: Array, seed: int
+    cohorts: Sequence[Cohort], tests: Iterable[Shuffler], levels: Array, nearly: Array, seed: int
 ) -> pd.DataFrame:
-    """A line for each concept: whether it is `encoded`, or the `reason` why that is unknown."""
+    """A line for each concept: whether it is `encoded`, or the `reason` why that is unknown.
+
+    `tests` has a shuffler for each cohort, and `nearly` marks the labels that are nearly by class.
+    """
     import pandas as pd
 
-    features = mean_rows(train.rows).numpy(), mean_rows(test.rows).numpy()
-    probe, shuffled, p, least = _shuffle_tests(cohorts, *features, len(levels), seed).T
+    probe, shuffled, p, least = _shuffle_tests(cohorts, tests, len(levels), seed).T
     # A test that could never pass does not count against the others (Tarone, 1990).
     counted = least <= FALSE_DISCOVERY_RATE
     passed = discoveries(np.where(counted, p, np.nan)) & (probe > 0)
     bar = FALSE_DISCOVERY_RATE * min(1, (passed.sum() + 1) / max(1, counted.sum()))
-    labels, classes = (
-        np.vstack([train.labels, test.labels]),
-        np.hstack([train.classes, test.classes]),
-    )
-    is_nearly = (levels == WITHIN) & _is_nearly_by_class(labels, classes)
+    is_nearly = (levels == WITHIN) & nearly
     decided = passed | ((least <= bar) & ~is_nearly)
-    n_independent = len(independent(train.rows, test.rows, seed))
-    reason = np.where(is_nearly, _NEARLY, _why_untested(levels, ~np.isnan(p), n_independent))
+    reason = np.where(is_nearly, _NEARLY, _why_untested(levels, ~np.isnan(p)))
     columns = {"probe": probe, "probe_shuffled": shuffled, "encoded_p": p, "shuffled": levels}
     encoded = pd.Series(passed, dtype="boolean").where(decided)
     return pd.DataFrame({"encoded": encoded, **columns, "reason": np.where(decided, "", reason)})

@@ -6,20 +6,28 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
+from .by_row import Share, by_sample, pair_shuffler, row_side, varies_by_row
 from centroid_affinity.cones.encoded import (
+    BY_ROW,
     Array,
+    Cohort,
     Labelled,
-    Side,
+    Shuffler,
+    averaging,
     cohorts_of,
     discoveries,
     encoded_table,
+    independent,
+    is_nearly_by_class,
+    sample_cohorts,
+    sample_shuffler,
     shuffle_levels,
 )
 from centroid_affinity.cones.nulls import (
@@ -29,88 +37,16 @@ from centroid_affinity.cones.nulls import (
     null_generator,
     robust_deviation,
 )
-from ..core.devices import generator
+from .small_cones import CONE_SIZE, Correlator, predictions, small_cones
 from ..core.dictionary import Dictionary, check_dictionary, check_rows, placed
 from ..core.rows import Rows, as_rows, by_label
+from ..dictionaries.probes import as_csr
 
 if TYPE_CHECKING:
     import pandas as pd
 
 # %% auto #0
 __all__ = []
-
-# %% ../../nbs/5_cones/507_found.ipynb #b6fa47bd
-_MOST_ROWS = 50_000
-
-
-def _loaded(rows: Rows, seed: int) -> Rows:
-    """The rows in memory, with their samples numbered from 0."""
-    order = torch.randperm(len(rows), generator=generator(seed))
-    order = order[rows.sample[order].argsort(stable=True)]
-    _, sample, counts = rows.sample[order].unique(return_inverse=True, return_counts=True)
-    place = torch.arange(len(rows)) - (counts.cumsum(0) - counts)[sample]
-    kept = place < (len(rows) if len(rows) <= _MOST_ROWS else max(1, _MOST_ROWS // len(counts)))
-    return replace(as_rows(rows[order[kept]].tensor()), sample=sample[kept])
-
-
-def _sample_codes(dictionary: Dictionary, rows: Rows) -> tuple[Any, int]:
-    """Sparse `[samples, atoms]` codes, and how many of the rows' codes are active."""
-    from scipy.sparse import csr_array
-
-    codes = dictionary.encode(rows, sparse=True).cpu()
-    (row, atom), counts = codes.indices(), rows.sample.bincount()
-    sample = rows.sample[row]
-    entries = (codes.values().double() / counts[sample]).numpy(), (sample.numpy(), atom.numpy())
-    return csr_array(entries, shape=(len(counts), codes.shape[1])), len(row)
-
-# %% ../../nbs/5_cones/507_found.ipynb #5566aa2b
-class Correlator:
-    """The correlations of a side's sparse codes, with its labels and with each other."""
-
-    def __init__(self, codes: Any, side: Side) -> None:
-        self.codes = codes[side.index]
-        self.means, self.counts = side.stratum_means(self.codes).toarray(), np.bincount(side.strata)
-        squares = self.codes.power(2).sum(0)
-        spread = squares - self.counts @ np.square(self.means)
-        self.lengths = np.sqrt(np.where(spread > 1e-10 * squares, spread, np.inf))
-        self.with_labels: Array = self.codes.T @ side.unit(side.labels) / self.lengths[:, None]
-
-    def with_atoms(self, atoms: Array) -> Array:
-        """Every atom's correlation with each of these."""
-        products = (self.codes.T @ self.codes[:, atoms]).toarray()
-        products -= (self.means.T * self.counts) @ self.means[:, atoms]
-        correlations: Array = products / self.lengths[:, None] / self.lengths[atoms]
-        return correlations
-
-# %% ../../nbs/5_cones/507_found.ipynb #62eb7847
-CONE_SIZE = 5
-
-
-def small_cones(train: Correlator) -> tuple[Array, Array]:
-    """The `[concepts, 5]` atoms, and the weights of their standardised codes; 0 if unused."""
-    target = left = train.with_labels
-    concept, growing = np.arange(target.shape[1]), np.ones(target.shape[1], dtype=bool)
-    atoms, weights = np.zeros((len(concept), CONE_SIZE), int), np.zeros((len(concept), CONE_SIZE))
-    overlaps = np.zeros((*target.shape, CONE_SIZE))
-    for n in range(1, CONE_SIZE + 1):
-        gains = np.where(target > 1e-9, left, 0)
-        atoms[:, n - 1] = gains.argmax(0)
-        overlaps[..., n - 1] = train.with_atoms(atoms[:, n - 1])
-        chosen = atoms[:, :n], concept[:, None]
-        gram = overlaps[chosen][..., :n] + 1e-9 * np.eye(n)
-        fitted = np.linalg.solve(gram, target[chosen][..., None])[..., 0]
-        growing &= (gains.max(0) > 1e-6) & (fitted > 0).all(1)
-        weights[growing, :n] = fitted[growing]
-        left = target - np.einsum("amk,mk->am", overlaps, weights)
-    return atoms, weights
-
-
-def _held_out_score(codes: Any, side: Side, atoms: Array, weights: Array) -> Array:
-    """How each concept's weighted sum of codes correlates with its labels."""
-    chosen = codes[side.index][:, atoms.ravel()].toarray().reshape(-1, *atoms.shape)
-    predicted = np.einsum("nmk,mk->nm", chosen, weights)
-    scores: Array = (side.unit(predicted) * side.unit(side.labels)).sum(0)
-    return scores
 
 # %% ../../nbs/5_cones/507_found.ipynb #c807f2d8
 _LEAST_SPREAD = 0.005  # draws that agree exactly must not make a hair's lead decisive
@@ -142,65 +78,90 @@ def against_nulls(observed: Array, draws: Array) -> tuple[Array, Array]:
     winner = better.max(0).argmin(0)  # the atom, or else the cone, must beat all three
     return better[:, winner, np.arange(len(winner))], worse
 
-# %% ../../nbs/5_cones/507_found.ipynb #478b039b
-FOUND_DRAWS = 39
-
-
-@dataclass(frozen=True)
-class Choice:
-    """Each concept's small cone, and the `[2, concepts]` held-out scores of its atom and cone."""
-
-    atoms: Array
-    weights: Array
-    scores: Array
-    size: tuple[int, int]  # the dictionary's atoms, and how many are active in a row
-
-
+# %% ../../nbs/5_cones/507_found.ipynb #d3993502
 class ConceptTests:
     """The tests of "encoded" and "found", for some named concepts on two splits of rows."""
 
     def __init__(
         self, train: Labelled, test: Labelled, names: Sequence[str], device: torch.device, seed: int
     ) -> None:
-        self.train, self.test, self.names = train, test, list(names)
-        self.device, self.seed = device, seed
-        labels = np.concatenate([train.labels, test.labels])
+        self.names, self.device, self.seed = list(names), device, seed
+        self.usable = independent(train.rows, test.rows, seed)
+        self.shares = Share.of(train, None, seed), Share.of(test, self.usable, seed)
+        self.train, self.test = by_sample(train), by_sample(test)
+        labels = np.concatenate([self.train.labels, self.test.labels])
         classes = np.concatenate([train.classes, test.classes])
-        self.levels = shuffle_levels(labels, classes, names, by_label(test.rows.classes))
-        self.cohorts = list(cohorts_of(train, test, self.levels, seed))
+        is_by_row = varies_by_row(train) | varies_by_row(test)
+        levels = shuffle_levels(labels, classes, names, by_label(test.rows.classes))
+        self.levels = np.where(is_by_row, BY_ROW, levels)
+        self.nearly_by_class = is_nearly_by_class(labels, classes)
+        self.cohorts = sample_cohorts(self.train, self.test, self.usable, self.levels)
+        if is_by_row.any():
+            seen, new = map(row_side, (train, test), self.shares)
+            self.cohorts += cohorts_of(seen, new, np.flatnonzero(is_by_row), BY_ROW)
+
+    @cached_property
+    def rows(self) -> list[Rows]:
+        """Each split's share of the rows, in memory."""
+        splits = zip((self.train, self.test), self.shares, strict=True)
+        return [as_rows(split.rows[share.index].tensor()) for split, share in splits]
+
+    def _shuffler(self, cohort: Cohort) -> Shuffler:
+        if cohort.level == BY_ROW:
+            return pair_shuffler(cohort, self.rows[0], self.rows[1], self.shares[1])
+        return sample_shuffler(cohort, self.train, self.test)
 
     @cached_property
     def encoded(self) -> pd.DataFrame:
-        table = encoded_table(self.cohorts, self.train, self.test, self.levels, self.seed)
+        tests = map(self._shuffler, self.cohorts)
+        table = encoded_table(self.cohorts, tests, self.levels, self.nearly_by_class, self.seed)
+        if len(self.usable) < 2:
+            table["reason"] = "too few held-out groups are new to training"
         return table.set_axis(self.names).rename_axis("concept")
 
-    @cached_property
-    def rows(self) -> tuple[Rows, Rows]:
-        return _loaded(self.train.rows, self.seed), _loaded(self.test.rows, self.seed)
-
-    def codes(self, dictionary: Dictionary) -> tuple[Any, Any, int]:
-        """Each split's codes by sample, and how many atoms are active in an average row."""
-        check_dictionary("dictionary", dictionary)
-        check_rows(dictionary, self.test.rows)
-        dictionary = placed(dictionary, self.device)
-        (train, seen), (test, new) = (_sample_codes(dictionary, rows) for rows in self.rows)
-        return train, test, max(1, round((seen + new) / sum(map(len, self.rows))))
+    def by_cohort(self, split: int, codes: Any) -> list[Any]:
+        """Each cohort's part of the `codes` of a split's rows. A sample's are its rows' mean."""
+        share, sides = self.shares[split], [(c.train, c.test)[split] for c in self.cohorts]
+        codes, by_row = codes.astype(float), [c.level == BY_ROW for c in self.cohorts]
+        means = None if all(by_row) else averaging(share.sample) @ codes
+        return [(codes if r else means)[s.index] for s, r in zip(sides, by_row, strict=True)]
 
     def choose(self, dictionary: Dictionary) -> Choice:
         """Choose each concept's atoms on the training samples, and score them on the others."""
-        (train, test, k), m = self.codes(dictionary), len(self.names)
-        atoms, weights = np.zeros((m, CONE_SIZE), int), np.zeros((m, CONE_SIZE))
-        scores = np.full((2, m), np.nan)
-        for cohort in self.cohorts:
-            seen, columns = Correlator(train, cohort.train), cohort.columns
-            atoms[columns], weights[columns] = small_cones(seen)
-            raw = weights[columns] / seen.lengths[atoms[columns]]
-            for row, n in enumerate((1, CONE_SIZE)):
-                cone = atoms[columns, :n], raw[:, :n]
-                scores[row, columns] = _held_out_score(test, cohort.test, *cone)
-        return Choice(atoms, weights, scores, (len(dictionary.atoms), k))
+        check_dictionary("dictionary", dictionary)
+        check_rows(dictionary, self.test.rows)
+        dictionary = placed(dictionary, self.device)
+        seen, new = (as_csr(dictionary.encode(rows, sparse=True)) for rows in self.rows)
+        return replace(choice_from(self, seen, new), codes=(seen, new))
+
+# %% ../../nbs/5_cones/507_found.ipynb #ed7add11
+@dataclass(frozen=True)
+class Choice:
+    """Each concept's small cone, and the `[2, concepts]` held-out scores of its atom and cone."""
+
+    atoms: Array
+    weights: Array  # of the standardised codes
+    scores: Array
+    size: tuple[int, int]  # the dictionary's atoms, and how many are active in a row
+    codes: tuple[Any, ...] = field(default=(), repr=False)  # of each split's rows, sparse
+
+
+def choice_from(tests: ConceptTests, train: Any, test: Any) -> Choice:
+    """The choice from the sparse codes of both splits' rows."""
+    m, k = len(tests.names), (train.nnz + test.nnz) / (train.shape[0] + test.shape[0])
+    atoms, weights = np.zeros((m, CONE_SIZE), int), np.zeros((m, CONE_SIZE))
+    scores, codes = np.full((2, m), np.nan), (tests.by_cohort(0, train), tests.by_cohort(1, test))
+    for cohort, seen, new in zip(tests.cohorts, *codes, strict=True):
+        correlator, columns = Correlator(seen, cohort.train), cohort.columns
+        atoms[columns], weights[columns] = cones = small_cones(correlator)
+        predicted = predictions(correlator, *cones, new, cohort.test)
+        scores[:, columns] = np.einsum("nsm,nm->sm", predicted, cohort.test.unit_labels)
+    return Choice(atoms, weights, scores, (train.shape[1], max(1, round(k))))
 
 # %% ../../nbs/5_cones/507_found.ipynb #38d5a45e
+FOUND_DRAWS = 39
+
+
 def null_scores(
     tests: ConceptTests, nulls: Nulls, size: Sequence[int], draws: int = FOUND_DRAWS
 ) -> Array:
@@ -215,13 +176,14 @@ def null_scores(
     return np.reshape(scores, (len(NULLS), draws, 2, -1))
 
 
-def atom_correlations(tests: ConceptTests, dictionary: Dictionary) -> Array:
+def atom_correlations(tests: ConceptTests, choice: Choice | Dictionary) -> Array:
     """`[2, atoms, concepts]`: each atom's correlation with each label, in each split."""
-    train, test, _ = tests.codes(dictionary)
-    correlations = np.zeros((2, train.shape[1], len(tests.names)))
-    for cohort in tests.cohorts:
-        correlations[0][:, cohort.columns] = Correlator(train, cohort.train).with_labels
-        correlations[1][:, cohort.columns] = Correlator(test, cohort.test).with_labels
+    choice = choice if isinstance(choice, Choice) else tests.choose(choice)
+    correlations = np.zeros((2, choice.size[0], len(tests.names)))
+    for split, codes in enumerate(choice.codes):
+        for cohort, part in zip(tests.cohorts, tests.by_cohort(split, codes), strict=True):
+            side = (cohort.train, cohort.test)[split]
+            correlations[split][:, cohort.columns] = Correlator(part, side).with_labels
     return correlations
 
 # %% ../../nbs/5_cones/507_found.ipynb #dd3690b8
