@@ -28,7 +28,7 @@ __all__ = []
 # %% ../../nbs/0_core/003_files.ipynb #fffe0291
 PathLike: TypeAlias = str | os.PathLike[str]
 
-_VERSIONS = {"features": 1, "dictionary": 1, "checkpoint": 1}
+_VERSIONS = {"features": 1, "dictionary": 1, "checkpoint": 1, "edit": 1}
 
 
 def make_folder(folder: PathLike) -> Path:
@@ -205,7 +205,13 @@ def listed_files(folder: Path, kind: str) -> set[str]:
     return set(current_manifest(folder, kind).get("files", ()))
 
 # %% ../../nbs/0_core/003_files.ipynb #b78ea699
-_MARKERS = ("features.json", "dictionary.json", "sae_weights.safetensors", "sae.safetensors")
+_MARKERS = (
+    "features.json",
+    "dictionary.json",
+    "edit.json",
+    "sae_weights.safetensors",
+    "sae.safetensors",
+)
 
 
 def check_alone(folder: Path, marker: str) -> None:
