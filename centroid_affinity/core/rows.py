@@ -57,7 +57,8 @@ class Samples:
 
     `groups` gives each sample the number of its group, or is `None` if every
     sample stands alone. `copies_left_out` counts the held-out samples that were dropped because
-    they are copies of training samples.
+    they are copies of training samples. `split_is_drawn` says that the data came with no splits,
+    which a store does not remember.
     """
 
     paths: list[str]
@@ -66,6 +67,7 @@ class Samples:
     classes: list[str]
     groups: list[int] | None = None
     copies_left_out: int = 0
+    split_is_drawn: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         if 0 < len(self.classes) <= max(self.labels, default=-1):

@@ -134,4 +134,5 @@ def split_samples(
     classes = listing.classes
     if isinstance(classes, NumberedClasses):  # a number may have left with the copies
         classes = [str(label) for label in sorted(set(labels) - {-1})]
-    return Samples(paths, labels, splits, classes, shared, len(contents) - len(kept)), kept
+    n_copies, is_drawn = len(contents) - len(kept), listing.splits is None
+    return Samples(paths, labels, splits, classes, shared, n_copies, is_drawn), kept

@@ -219,8 +219,7 @@ def _fit_streaming(
     return linear(found.x)
 
 # %% ../../nbs/4_dictionaries/411_probes.ipynb #ec022c6d
-def _fit(table: _Table, labels: Tensor) -> Callable[[Any], Tensor]:
-    """Fit a probe, and return the function that gives the classes of a block."""
+def _solve(table: _Table, labels: Tensor) -> tuple[Tensor, _Linear]:
     classes, y = labels.unique(return_inverse=True)
     if len(classes) < 2:
         raise InputError("The training labels have only one class, and a probe needs two.")
@@ -230,9 +229,18 @@ def _fit(table: _Table, labels: Tensor) -> Callable[[Any], Tensor]:
         mean, variance, size = _column_moments(table)
         scale = float(variance.mean()) ** 0.5 or 1.0
         if size <= _IN_MEMORY:
-            weights, bias = _fit_whole(table, y.numpy(), mean, scale)
-        else:
-            weights, bias = _fit_streaming(table, y.numpy(), mean, variance, scale)
+            return classes, _fit_whole(table, y.numpy(), mean, scale)
+        return classes, _fit_streaming(table, y.numpy(), mean, variance, scale)
+
+
+def probe_weights(x: Matrix, labels: Tensor) -> tuple[Tensor, _Linear]:
+    """The classes among `labels`, and the `[d, classes]` weights and the bias of a probe on `x`."""
+    return _solve(_Table("x", x, None, 2), labels)
+
+
+def _fit(table: _Table, labels: Tensor) -> Callable[[Any], Tensor]:
+    """Fit a probe, and return the function that gives the classes of a block."""
+    classes, (weights, bias) = _solve(table, labels)
     return lambda block: classes[(block @ weights + bias).argmax(1)]
 
 

@@ -76,6 +76,7 @@ def sketch(blocks: list[Block]) -> list[list[float]]:
 def sample_fields(samples: Samples) -> dict[str, Any]:
     """What a manifest says of `samples`. `grouping` is left out when there is nothing to say."""
     fields = asdict(samples)
+    del fields["split_is_drawn"]
     grouping = {key: value for key in ("groups", "copies_left_out") if (value := fields.pop(key))}
     return {"samples": fields} | ({"grouping": grouping} if grouping else {})
 
