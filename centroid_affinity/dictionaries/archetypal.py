@@ -38,6 +38,7 @@ class Archetypal(TopK):
 
     kind = "archetypal"
     format_name = "sae/archetypal"
+    required_ingredients = ("standardise", "start_on_rows", "unit_atoms")
     stored_as: ClassVar[Mapping[str, str]] = {
         name: f"_{name}" for name in ("points", "logits", "slack")
     }

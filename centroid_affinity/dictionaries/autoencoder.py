@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from ..core.dictionary import Dictionary
 from ..core.kernels import affine
 from ..core.processes import ProcessGroup
+from .recipes import Recipe
 from centroid_affinity.dictionaries.sparse_step import (
     Pattern,
     sparse_decode,
@@ -69,10 +70,12 @@ class SparseAutoencoder(Standardised):
     k: int
     stored_as: ClassVar[Mapping[str, str]] = {"decoder": "_decoder", "offset": "_offset"}
     needs_held_out = False
+    required_ingredients: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, width: int, n_atoms: int, k: int, **settings: Any) -> None:
         super().__init__(width, n_atoms=n_atoms, k=k, **settings)
         self.k, out_width = k, settings["out_width"] if self.transcodes else width
+        self.recipe = Recipe(**settings.get("recipe", {}))
         self.decoder = nn.Parameter(F.normalize(torch.randn(n_atoms, out_width), dim=1))
         self.offset = nn.Parameter(torch.zeros(out_width))
 
@@ -116,7 +119,8 @@ class SparseAutoencoder(Standardised):
 
     def after_step(self, active: Tensor) -> None:
         """Restore the constraints. `active` is the step's mean number of active atoms per row."""
-        self.decoder.div_(self.decoder.norm(dim=1, keepdim=True).clamp_(min=1e-12))
+        if self.recipe.unit_atoms:
+            self.decoder.div_(self.decoder.norm(dim=1, keepdim=True).clamp_(min=1e-12))
 
     def finalise(self, held_out: Batch) -> None:
         """Get ready for use. `held_out` was kept out of training, if `needs_held_out` is set."""
@@ -133,7 +137,7 @@ def _start_encoder(sae: LinearEncoder, seeds: Batch, trial: Batch) -> None:
 
 # %% ../../nbs/4_dictionaries/401_autoencoder.ipynb #bb0e56ed
 def _aim_encoder(sae: LinearEncoder, dead: Tensor, z: Tensor, error: Tensor, codes: Tensor) -> None:
-    typical_length = error.shape[1] ** 0.5
+    typical_length = error.shape[1] ** 0.5 if sae.recipe.standardise else z.norm(dim=1).median()
     wanted = torch.maximum(1.2 * sae.activation_threshold(codes), error.norm(dim=1) / 2)
     wanted = wanted.clamp(max=typical_length / 2)
     aim = F.normalize(z, dim=1)

@@ -37,8 +37,15 @@ from centroid_affinity.dictionaries.checkpoints import (
 )
 from .matching_pursuit import MatchingPursuit
 from .matryoshka import Matryoshka
+from .recipes import Recipe, recipe_settings
 from .thresholds import BatchTopK, JumpReLU, Vanilla
-from .training import Examples, Plan, Trainer, train
+from centroid_affinity.dictionaries.training import (
+    Examples,
+    Plan,
+    Trainer,
+    start_like_linear_layers,
+    train,
+)
 
 # %% auto #0
 __all__ = ['fit_sae']
@@ -61,13 +68,13 @@ def sae_size(width: int, expansion: float, n_atoms: int | None, k: int | None) -
     return n_atoms, k
 
 
-def _schedule(n: int, steps: int | None, batch_size: int | None) -> tuple[int, int]:
+def _schedule(n: int, steps: int | None, batch_size: int | None, is_tuned: bool) -> tuple[int, int]:
     if batch_size is None:
-        batch_size = min(4096, max(256, 2 ** round(math.log2(n / 64))))
+        batch_size = min(4096, max(256, 2 ** round(math.log2(n / 64)))) if is_tuned else 256
     batch_size = min(n, check_count("batch_size", batch_size))
     if steps is None:
         per_pass = n // batch_size
-        steps = max(500, min(2000, 100 * per_pass), 3 * per_pass)
+        steps = max(500, min(2000, 100 * per_pass), 3 * per_pass) if is_tuned else 40 * per_pass
     return check_count("steps", steps, 0), batch_size
 
 
@@ -79,10 +86,12 @@ def _plan(
     rate: float | None,
     precision: str,
     seed: int,
+    recipe: Recipe,
 ) -> Plan:
-    steps, batch_size = _schedule(n, steps, batch_size)
+    steps, batch_size = _schedule(n, steps, batch_size, recipe.tuned_optimizer)
     if rate is None:
-        rate = 0.1 / math.sqrt(size["width"]) * math.cbrt(500 / max(500, steps))
+        tuned = 0.1 / math.sqrt(size["width"]) * math.cbrt(500 / max(500, steps))
+        rate = tuned if recipe.tuned_optimizer else 5e-4
     rows_per_use = size["n_atoms"] / size["k"]
     window = math.ceil(min(2 * n, max(steps * batch_size / 25, 20 * rows_per_use)) / batch_size)
     return Plan(steps, batch_size, check_number("learning_rate", rate), window, precision, seed)
@@ -106,8 +115,9 @@ def _set_units(sae: SparseAutoencoder, examples: Examples, seed: int) -> None:
         centre, variance = moments(rows)
         if not variance.any():
             raise InputError(f"All rows of {name} are the same, so there is nothing to learn.")
-        mean.copy_(centre)
-        scale.copy_(variance.mean().sqrt())
+        if sae.recipe.standardise:
+            mean.copy_(centre)
+            scale.copy_(variance.mean().sqrt())
     sae.source = dict(examples.rows.source)
 
 
@@ -180,8 +190,10 @@ def fit_family(
         whole = Examples(rows, as_rows(targets, "the targets"))
         size["out_width"] = whole.tables[1].width
     examples, aside = _set_aside(whole, seed) if family.needs_held_out else (whole, whole)
-    precision = pick_precision(precision, where)
-    plan = _plan(len(examples), size, steps, batch_size, learning_rate, precision, seed)
+    recipe = Recipe(**settings.get("recipe", {}))
+    needs_digits = precision == "auto" and not recipe.standardise
+    precision = pick_precision("float32" if needs_digits else precision, where)
+    plan = _plan(len(examples), size, steps, batch_size, learning_rate, precision, seed, recipe)
     _check_fits(family, size, plan.batch_size, where)
     if out is not None:
         check_savable(family)
@@ -190,6 +202,9 @@ def fit_family(
     with own_modes(grad=True), sole_writer(folder, group) if folder else nullcontext():
         with seeded(seed):
             sae = family(**size, **settings)
+        if not recipe.start_on_rows:
+            with seeded(seed):
+                start_like_linear_layers(sae)
         name = family.format_name if folder else family.__name__
         few = whole.drawn(64, seed).read(torch.device("cpu"))
         key = fingerprint(name, sae.settings, asdict(plan), len(rows), *few)
@@ -240,6 +255,7 @@ def fit_sae(
     learning_rate: float | None = None,
     delta: float | None = None,
     prefixes: Sequence[int] | None = None,
+    recipe: str | Recipe = "default",
     precision: str = "auto",
     device: Device = None,
     seed: int = 0,
@@ -258,6 +274,10 @@ def fit_sae(
     `steps=0` leaves the atoms random. `precision` is "auto", "float32" or "bfloat16", for the
     encoder's product. `device` is where to train, by default a GPU if there is one. `seed` decides
     the start and the batches.
+
+    `recipe="plain"` trains as the centroid paper's authors do: two `nn.Linear` layers on the rows
+    as they are, by AdamW at 5e-4, for 40 passes in batches of 256. Atoms then have any length, and
+    dead ones stay dead.
 
     With `out`, training keeps a checkpoint in that folder, resumes from it, and saves the result
     there. A folder with another dictionary, or another run's checkpoint, is refused unless
@@ -280,4 +300,5 @@ def fit_sae(
         out=out,
         overwrite=overwrite,
         **_own_settings(family, delta, prefixes),
+        **recipe_settings(recipe, family.required_ingredients),
     )

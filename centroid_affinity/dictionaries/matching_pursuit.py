@@ -55,6 +55,7 @@ class MatchingPursuit(SparseAutoencoder):
 
     kind = "mp"
     format_name = "sae/mp"
+    required_ingredients = ("unit_atoms",)
 
     def rate_multiples(self) -> dict[str, float]:
         # With no encoder to keep in step, the atoms can move faster, and end with less error.

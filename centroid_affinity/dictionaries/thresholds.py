@@ -137,6 +137,7 @@ class Vanilla(Penalised):
 
     kind = "vanilla"
     format_name = "sae/vanilla"
+    required_ingredients = ("start_on_rows", "unit_atoms")  # its start sets the biases for k
 
     def penalty(self, codes: Tensor) -> Tensor:
         return self.penalty_weight() * codes.sum()

@@ -13,13 +13,14 @@ from functools import partial
 from itertools import islice
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from ..core.devices import generator
 from ..core.errors import InputError
 from ..core.processes import ProcessGroup
 from ..core.rows import Rows, shuffled
-from .autoencoder import Batch, SparseAutoencoder
+from .autoencoder import Batch, LinearEncoder, SparseAutoencoder
 from .sparse_step import Pattern
 
 # %% auto #0
@@ -61,7 +62,9 @@ class Trainer:
             for name, parameter in self.learned.items()
         ]
         # An atom's gradient comes in bursts, so Adam's memory is kept short.
-        self.optimizer = torch.optim.Adam(groups, plan.learning_rate, (0.7, 0.99), fused=True)
+        tuned = partial(torch.optim.Adam, betas=(0.7, 0.99))
+        optimizer = tuned if sae.recipe.tuned_optimizer else torch.optim.AdamW
+        self.optimizer = optimizer(groups, plan.learning_rate, fused=True)
         self.usage = sae.atoms.new_zeros(len(sae.atoms))
 
     def batch(self, x: Tensor, y: Tensor | None = None) -> Batch:
@@ -74,16 +77,17 @@ class Trainer:
 
     def step(self, x: Tensor, y: Tensor | None = None) -> Tensor:
         """Learn from this process's rows `x` and targets `y`. Return its share of the mean loss."""
-        batch = self.batch(x, y)
+        batch, is_tuned = self.batch(x, y), self.sae.recipe.tuned_optimizer
         self.optimizer.zero_grad()
         total, usage = self.sae.loss(batch)
-        loss = total / batch.n
+        loss = total / (batch.n if is_tuned else batch.n * batch.target.shape[1])
         loss.backward()
         self.process_group.add_up(
             usage, *(p.grad for p in self.learned.values() if p.grad is not None)
         )
+        rate = self.plan.rate_at(self.done) if is_tuned else self.plan.learning_rate
         for group in self.optimizer.param_groups:
-            group["lr"] = group["multiple"] * self.plan.rate_at(self.done)
+            group["lr"] = group["multiple"] * rate
         self.optimizer.step()
         with torch.no_grad():
             self.sae.after_step(usage.sum() / batch.n)
@@ -178,7 +182,20 @@ class Examples:
                 ahead.append(pool.submit(pinned, index))
                 yield [part.to(device, non_blocking=True) for part in ahead.popleft().result()]
 
-# %% ../../nbs/4_dictionaries/406_training.ipynb #950533d7
+# %% ../../nbs/4_dictionaries/406_training.ipynb #492ad602
+@torch.no_grad()
+def start_like_linear_layers(sae: SparseAutoencoder) -> None:
+    """Give `sae` the weights of a new `nn.Linear` encoder, and then of a new decoder."""
+    encoder = nn.Linear(sae.settings["width"], len(sae.atoms))
+    decoder = nn.Linear(*sae.atoms.shape)
+    atoms = decoder.weight.T
+    sae.decoder.copy_(F.normalize(atoms, dim=1) if sae.recipe.unit_atoms else atoms)
+    sae.offset.copy_(decoder.bias)
+    if isinstance(sae, LinearEncoder):
+        sae.encoder.copy_(encoder.weight)
+        sae.bias.copy_(encoder.bias)
+
+
 @torch.no_grad()
 def _initialise(trainer: Trainer, examples: Examples) -> None:
     sae, n_atoms = trainer.sae, len(trainer.sae.atoms)
@@ -190,7 +207,7 @@ def _initialise(trainer: Trainer, examples: Examples) -> None:
     sae.initialise(seeds, trial)
     trainer.process_group.follow_first(*sae.state_dict().values())
 
-
+# %% ../../nbs/4_dictionaries/406_training.ipynb #950533d7
 def has_diverged(sae: SparseAutoencoder) -> bool:
     """Whether any weight of `sae` is NaN or infinite."""
     return not all(parameter.isfinite().all() for parameter in sae.parameters())
@@ -203,7 +220,8 @@ def train(
     from tqdm import tqdm
 
     plan, group, device = trainer.plan, trainer.process_group, trainer.sae.atoms.device
-    if trainer.done == 0 < plan.steps:
+    recipe = trainer.sae.recipe
+    if recipe.start_on_rows and trainer.done == 0 < plan.steps:
         _initialise(trainer, examples)
     order = shuffled(len(examples), plan.batch_size, plan.seed, trainer.done)
     batches = examples.stream((index[group.share(len(index))] for index in order), device)
@@ -212,7 +230,7 @@ def train(
     for _ in bar(steps, initial=steps.start) if group.rank == 0 else steps:
         batch = next(batches)
         trainer.step(*batch)
-        if plan.revives_after(trainer.done):
+        if recipe.revive and plan.revives_after(trainer.done):
             revive_dead_atoms(trainer, *(group.joined(part, plan.batch_size) for part in batch))
         after_step()
     if has_diverged(trainer.sae):

@@ -68,3 +68,9 @@ def test_training_repeats_exactly_and_is_as_good_as_on_the_cpu(kind, x, tmp_path
     expected = ca.evaluate(ca.fit_sae(x, kind, device="cpu", **options), x).explained_variance
     for sae in (prefetched, resident):
         assert abs(ca.evaluate(sae, x).explained_variance - expected) < 0.03
+
+
+def test_the_plain_recipe_matches_the_cpu(kind, x):
+    options = {"k": 3, "steps": 10, "recipe": "plain", "precision": "float32"}
+    cpu, gpu = (ca.fit_sae(x, kind, device=device, **options) for device in ("cpu", "cuda"))
+    assert (cpu.atoms - gpu.atoms).norm() < 1e-2 * cpu.atoms.norm()

@@ -44,9 +44,11 @@ def saved_step(folder):
     return json.loads((folder / "checkpoint.json").read_text())["step"]
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
-def test_a_full_disk_loses_only_the_last_checkpoint(kind, tmp_path, monkeypatch):
-    options, calls = {"k": 2, "expansion": 4, "steps": 40}, iter(range(10**6))
+@pytest.mark.parametrize(
+    ("kind", "recipe"), [*((kind, "default") for kind in FAMILIES), ("topk", "plain")]
+)
+def test_a_full_disk_loses_only_the_last_checkpoint(kind, recipe, tmp_path, monkeypatch):
+    options, calls = {"k": 2, "expansion": 4, "steps": 40, "recipe": recipe}, iter(range(10**6))
 
     def fsync(descriptor):
         if next(calls) >= 2 * 13:  # two files to a checkpoint
@@ -120,6 +122,7 @@ rank, found = int(os.environ["RANK"]), {}
 options = dict(k=4, expansion=4, batch_size=255, precision="float32", device="cpu")
 for kind in FAMILIES:
     found[kind] = ca.fit_sae(x, kind, steps=20, **options).atoms
+found["plain"] = ca.fit_sae(x, steps=20, recipe="plain", **options).atoms
 found["long"] = ca.fit_sae(x, steps=200, out=f"{folder}/sae", **options).atoms
 try:
     ca.fit_sae(x[rank::2], device="cpu")
@@ -138,6 +141,8 @@ torch.save(found, f"{folder}/{rank}.pt")
         assert torch.equal(first[kind], second[kind]), kind
         alone = ca.fit_sae(TRAIN, kind, steps=20, **options).atoms
         assert (first[kind] - alone).abs().max() < 1e-4, kind
+    plain = ca.fit_sae(TRAIN, steps=20, recipe="plain", **options).atoms
+    assert (first["plain"] - plain).abs().max() < 1e-4
     together, alone = ca.load(tmp_path / "sae"), ca.fit_sae(TRAIN, steps=200, **options)
     assert torch.equal(together.atoms, second["long"])
     scores = [ca.evaluate(sae, TEST).explained_variance for sae in (together, alone)]
