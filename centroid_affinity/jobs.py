@@ -64,9 +64,11 @@ _JOBS: dict[str, tuple[Any, str, list[tuple[str, Any, str]]]] = {
         ("model", str, "a Hugging Face, timm or torchvision name, a folder, or module:function"),
         ("data", str, "a folder of images, or a manifest"),
         ("--component", _names, "modules or spans, with commas; by default the last MLP or stage"),
-        ("--spaces", _names, "activations,centroids (default); also inputs and embedding"),
+        ("--spaces", _names, "activations,centroids (default), gradients, logits, and others"),
         ("--tokens", str, "cls, mean, patches, all, last or flat; by default cls or mean"),
         ("--tokens-per-sample", int, "keep this many random patches of each image"),
+        ("--target", str, "for gradients: predicted (default), true, or a class's name"),
+        ("--workers", int, "processes that prepare images; by default set by the machine"),
     ]),
     "train": (_train, "train a sparse autoencoder on stored features", [
         ("features", Path, "a folder that extract wrote"),

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TypeAlias
 
 import torch
@@ -20,6 +21,7 @@ __all__ = []
 
 # %% ../../nbs/0_core/002_devices.ipynb #c1ba2b04
 Device: TypeAlias = str | torch.device | None
+SUPPORTED_DEVICES = ("cpu", "cuda")  # Apple's "mps" has no float64, for one
 
 
 def pick_device(device: Device = None) -> torch.device:
@@ -30,7 +32,11 @@ def pick_device(device: Device = None) -> torch.device:
         chosen = torch.device(device)
     except (RuntimeError, TypeError) as error:
         raise InputError(f"Unknown device {device!r}. Use 'cpu', 'cuda' or 'cuda:1'.") from error
-    check_choice("device", chosen.type, ["cpu", "cuda"])
+    if chosen.type not in SUPPORTED_DEVICES:
+        raise InputError(
+            f"The device {device!r} is not supported. Use device='cpu', which runs a copy of a "
+            "model that lies elsewhere, or 'cuda'."
+        )
     if chosen.type == "cpu":
         return torch.device("cpu")
     if chosen.index is None and "LOCAL_RANK" in os.environ:  # under torchrun, one GPU each
@@ -39,15 +45,33 @@ def pick_device(device: Device = None) -> torch.device:
         raise InputError(f"This machine has no device {device!r}. Use device='cpu'.")
     return torch.device("cuda", torch.cuda.current_device()) if chosen.index is None else chosen
 
-# %% ../../nbs/0_core/002_devices.ipynb #ff99a782
-def check_memory(needed: float, device: torch.device, work: str, remedy: str) -> None:
-    """Refuse work that needs more bytes than the device has."""
+# %% ../../nbs/0_core/002_devices.ipynb #bb851dfb
+def _group_limits(system: Path) -> Iterator[int]:
+    lines = []
+    with suppress(OSError):  # only Linux has control groups
+        lines = (system / "proc/self/cgroup").read_text().splitlines()
+    for _, controllers, group in (line.split(":", 2) for line in lines):
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        name = "memory.limit_in_bytes" if controllers else "memory.max"  # version 1 or 2
+        own = Path(group.lstrip("/"))
+        for folder in (own, *own.parents):
+            with suppress(OSError, ValueError):  # not mounted here, or "max"
+                yield int((system / "sys/fs/cgroup" / controllers / folder / name).read_text())
+
+
+def memory_of(device: torch.device, system: Path = Path("/")) -> int:
+    """The bytes that this process may use on `device`. `system` is the root of the file system."""
     import psutil
 
     if device.type == "cuda":
-        memory = torch.cuda.get_device_properties(device).total_memory
-    else:
-        memory = psutil.virtual_memory().total
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return min([int(psutil.virtual_memory().total), *_group_limits(system)])
+
+
+def check_memory(needed: float, device: torch.device, work: str, remedy: str) -> None:
+    """Refuse `work` whose `needed` bytes are more than the `device` has, and offer the `remedy`."""
+    memory = memory_of(device)
     if needed > memory:
         raise InputError(
             f"{work} needs about {needed / 1e9:,.1f} GB, and {device} has {memory / 1e9:,.1f} GB. "

@@ -5,11 +5,14 @@
 # %% ../../nbs/0_core/003_files.ipynb #baae6369
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import json
+import mmap
 import os
 import uuid
 import warnings
+import weakref
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -18,6 +21,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .errors import FormatError, InputError, NotFoundError, some
@@ -140,10 +144,24 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     return load_file(path)
 
 # %% ../../nbs/0_core/003_files.ipynb #fa526094
+def _mapped(path: Path) -> NDArray[np.uint8]:
+    if os.name != "posix":  # Windows has no such limit
+        return np.memmap(path, np.uint8, "r")
+    libc, size = ctypes.CDLL(None, use_errno=True), path.stat().st_size
+    libc.mmap.restype, length = ctypes.c_ssize_t, ctypes.c_size_t(size)
+    with path.open("rb") as file:
+        how = mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), ctypes.c_int64(0)
+        if (address := libc.mmap(None, length, *how)) == -1:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
+    memory = (ctypes.c_uint8 * size).from_address(address)
+    weakref.finalize(memory, libc.munmap, ctypes.c_void_p(address), length).atexit = False
+    return np.frombuffer(memoryview(memory).toreadonly(), np.uint8)
+
+
 def map_tensors(path: Path) -> dict[str, Tensor]:
     """`read_tensors` for a `path` of float32 and int64 tensors that nobody will write to."""
     _check_whole(path)
-    content = np.memmap(path, np.uint8, "r")
+    content = _mapped(path)
     start = 8 + int(content[:8].view("<u8")[0])
     header, types = json.loads(content[8:start].tobytes()), {"F32": "<f4", "I64": "<i8"}
     with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors, and says so

@@ -6,12 +6,15 @@
 from __future__ import annotations
 
 import atexit
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
@@ -21,6 +24,18 @@ from .errors import InputError
 
 # %% auto #0
 __all__ = []
+
+# %% ../../nbs/0_core/009_processes.ipynb #3d4f00b0
+_connections: WeakValueDictionary[int, Any] = WeakValueDictionary()  # torch owns them
+
+
+def _exchange(mine: Any) -> list[Any]:
+    """What each process gives as `mine`, however long the slowest takes."""
+    world, everyones = id(dist.group.WORLD), [None] * dist.get_world_size()
+    if world not in _connections:
+        _connections[world] = dist.new_group(backend="gloo", timeout=timedelta(days=365))
+    dist.all_gather_object(everyones, mine, _connections[world])
+    return everyones
 
 # %% ../../nbs/0_core/009_processes.ipynb #708b4ad0
 T = TypeVar("T")
@@ -61,13 +76,12 @@ class ProcessGroup:
         """Every process's result of `work`. An error in one is raised in all, so none hangs."""
         if self.size == 1:
             return [work()]
-        outcomes: list[Any] = [None] * self.size
         try:
             outcome = work(), None
         except Exception as error:
-            dist.all_gather_object(outcomes, (None, error))
+            _exchange((None, error))
             raise
-        dist.all_gather_object(outcomes, outcome)
+        outcomes = _exchange(outcome)
         for _, failure in outcomes:
             if failure is not None:
                 raise failure
@@ -98,6 +112,18 @@ def current_process_group() -> ProcessGroup:
     return ProcessGroup()
 
 # %% ../../nbs/0_core/009_processes.ipynb #0243d66b
+def _check_shared(folder: Path, group: ProcessGroup) -> None:
+    token = folder / group.first(lambda: f".shared-{uuid.uuid4().hex}")
+    group.first(token.touch)
+    is_seen = group.each(token.exists)
+    group.first(token.unlink)
+    if not all(is_seen):
+        raise InputError(
+            f"Process {is_seen.index(False)} does not see what process 0 writes to {folder}. Give "
+            "every process the same out or cache, on a file system that they all share."
+        )
+
+
 @contextmanager
 def sole_writer(folder: Path, group: ProcessGroup) -> Iterator[None]:
     """Keep every other run out of the folder for the length of the block."""
@@ -113,4 +139,6 @@ def sole_writer(folder: Path, group: ProcessGroup) -> Iterator[None]:
 
     with ExitStack() as held:
         group.first(lock)
+        if group.size > 1:
+            _check_shared(folder, group)
         yield

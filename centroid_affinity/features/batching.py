@@ -5,18 +5,20 @@
 # %% ../../nbs/3_features/304_batching.ipynb #a4d7bd72
 from __future__ import annotations
 
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..core.devices import seeded
 from ..core.errors import InputError, InputTypeError, some, warn
-from ..data.sources import Data, in_threads
+from ..core.files import fingerprint
+from ..data.sources import Data
 from .backbones import Backbone, Transform, preparer
 from .objects import config_of, library_of
 from .text_tokens import Token, tokens_of
@@ -103,11 +105,40 @@ def text_batch(texts: Sequence[Tensor], config: Any = None) -> dict[str, Tensor]
         batch["decoder_input_ids"] = nn.functional.pad(ids[:, :-1], (1, 0), value=start)
     return batch
 
+# %% ../../nbs/3_features/304_batching.ipynb #5a04fdd8
+@contextmanager
+def _keeping_generators() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def _seed_generators(seed: int, sample: int) -> None:
+    own = (seed * 1_000_003 + sample) % 2**63
+    torch.default_generator.manual_seed(own)
+    random.seed(own)
+    np.random.seed(own % 2**32)
+
+
+def _stacked(data: Data, samples: Sequence[int], batch: list[Tensor]) -> Tensor:
+    for sample, x in zip(samples, batch, strict=True):
+        if x.shape != batch[0].shape:
+            raise InputError(
+                f"Sample {data.samples.paths[sample]} has shape {list(x.shape)}, and "
+                f"those before it {list(batch[0].shape)}. Pass a transform that gives one size."
+            )
+    return torch.stack(batch)
+
+
+def in_runs(samples: Sequence[int], size: int) -> list[Sequence[int]]:
+    """`samples`, cut into runs of `size`."""
+    return [samples[start : start + size] for start in range(0, len(samples), size)]
+
 # %% ../../nbs/3_features/304_batching.ipynb #63bbd739
-def _draws_of(seed: int, sample: int) -> AbstractContextManager[None]:
-    return seeded((seed * 1_000_003 + sample) % 2**63)
-
-
 @dataclass(frozen=True)
 class Inputs:
     """Data, and the way to make the model's input from it. `texts` holds token ids, if any."""
@@ -127,51 +158,50 @@ class Inputs:
         ids = self.texts[sample][self.n_added :].tolist()
         return tokens_of(self.prepare, self.data.load(sample), ids)
 
+    def text_and_tokens(self, sample: int) -> tuple[str, list[Token]]:
+        """The text `sample`, and its tokens."""
+        return self.data.load(sample), self.tokens(sample)
+
     def prepared(self, image: Any, sample: int) -> Tensor:
         """Any `image` as the model's input, with the random draws of this `sample`."""
-        with _draws_of(self.seed, sample):
+        with _keeping_generators():
+            _seed_generators(self.seed, sample)
             x: Tensor = self.prepare(image)
         return x
 
     def _one(self, sample: int) -> Tensor:
-        x: Tensor = self.texts[sample] if self.texts else self.prepare(self.data.load(sample))
-        return x
+        _seed_generators(self.seed, sample)
+        x: Tensor = self.prepare(self.data.load(sample))
+        return x.detach()
 
-    def _one_seeded(self, sample: int) -> Tensor:
-        with _draws_of(self.seed, sample):
-            return self._one(sample)
+    def batch(self, samples: Sequence[int]) -> ModelInput:
+        """The model's input for these `samples`."""
+        if self.texts:
+            return text_batch([self.texts[sample] for sample in samples], self.config)
+        with _keeping_generators():
+            return _stacked(self.data, samples, [self._one(sample) for sample in samples])
+
+    @cached_property
+    def repeats(self) -> bool:
+        """Whether seeds fix the inputs. A transform with a generator of its own escapes them."""
+        first = range(len(self.data.samples))[:8]
+        return all(len({fingerprint(self.batch([n])) for _ in range(2)}) == 1 for n in first)
 
     def batches(
-        self, samples: Sequence[int], size: int, *, threads: bool = False
+        self, samples: Sequence[int], size: int
     ) -> Iterator[tuple[Sequence[int], ModelInput]]:
-        """`samples` in batches of `size`, each with its samples, loaded on `threads` if set.
-
-        Call it inside `seeded`, as it moves the global generator.
-        """
-        inputs = in_threads(self._one, samples) if threads else map(self._one_seeded, samples)
-        for start in range(0, len(samples), size):
-            chosen, batch = samples[start : start + size], list(islice(inputs, size))
-            x = text_batch(batch, self.config) if self.texts else self._stacked(chosen, batch)
-            yield chosen, x
+        """`samples` in batches of `size`, each with its samples."""
+        return ((chosen, self.batch(chosen)) for chosen in in_runs(samples, size))
 
     def probe(self) -> ModelInput:
         """A batch to measure the model on. Of texts, it has a shorter and a longer one."""
         if not self.texts:
-            return next(self.batches(range(len(self.data.samples)), 2))[1]
+            return self.batch(range(len(self.data.samples))[:2])
         longest = max(self.texts, key=len)
         lengths = min(16, (len(longest) + 1) // 2), min(32, len(longest))
         return text_batch(
             [torch.cat([longest[: n - 1], longest[-1:]]) for n in lengths], self.config
         )
-
-    def _stacked(self, samples: Sequence[int], batch: list[Tensor]) -> Tensor:
-        for sample, x in zip(samples, batch, strict=True):
-            if x.shape != batch[0].shape:
-                raise InputError(
-                    f"Sample {self.data.samples.paths[sample]} has shape {list(x.shape)}, and "
-                    f"those before it {list(batch[0].shape)}. Pass a transform that gives one size."
-                )
-        return torch.stack(batch)
 
 # %% ../../nbs/3_features/304_batching.ipynb #51fb8183
 def inputs_for(

@@ -9,7 +9,7 @@ import copy
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..core.devices import Device, autocast, pick_device, pick_precision, seeded
 from centroid_affinity.core.errors import (
@@ -33,14 +33,13 @@ from ..core.processes import ProcessGroup, current_process_group
 from ..core.rows import keep_freed_memory
 from ..data.sources import Data, open_data
 from centroid_affinity.features.backbones import (
-    Backbone,
     Transform,
     open_backbone,
     weights_fingerprint,
 )
-from .batching import Inputs, inputs_for
+from .batching import Inputs, in_runs, inputs_for
 from .gradients import Decision, target_columns
-from .logits import class_outputs
+from .logits import check_order, class_outputs
 from centroid_affinity.features.precision import (
     ROUNDING_LIMIT,
     autocast_for,
@@ -55,12 +54,15 @@ from centroid_affinity.features.reader import (
     survey_of,
 )
 from .sharpness import check_sharpness
-from .store import Features, samples_in
+from .store import Features, packed_texts, samples_in
 from .tokens import Block, TokenChoice
+from .workers import ahead, worker_count
 from centroid_affinity.features.writing import (
+    Batch,
     Identity,
     Work,
     class_of_each,
+    has_input_hashes,
     obstacle,
     sample_fields,
     sketch,
@@ -96,6 +98,8 @@ class Request:
 def on_device(model: nn.Module, device: torch.device) -> nn.Module:
     """`model`, or a copy of it on `device`: the user's own stays where it is."""
     weight = weight_of(model)
+    if weight is not None and weight.is_meta:
+        raise InputError("The model is on the meta device, and has no weights. Load them first.")
     return model if weight is None or weight.device == device else copy.deepcopy(model).to(device)
 
 
@@ -105,29 +109,47 @@ def _uncompiled() -> AbstractContextManager[Any]:
     is_possible = "torch._dynamo" in sys.modules
     return torch.compiler.set_stance("force_eager") if is_possible else nullcontext()
 
-# %% ../../nbs/3_features/301_extraction.ipynb #8a55da3a
-def _inputs_key(backbone: Backbone, inputs: Inputs, transform: Transform | None) -> list[str]:
-    data: Data = inputs.data
+# %% ../../nbs/3_features/301_extraction.ipynb #23170d32
+def _spread(data: Data, n: int) -> list[int]:
+    return sorted(set(torch.linspace(0, len(data.samples) - 1, n).long().tolist()))
+
+
+def _inputs_key(job: Extraction, has_hashes: bool) -> list[str]:
+    data, inputs = job.data, job.inputs
     if inputs.texts:
         return [fingerprint(*inputs.texts)]
-    if transform is None:
-        own = None if torch.is_tensor(data.load(0)) else backbone.preprocessing()
+    if job.request.transform is None:
+        own = None if torch.is_tensor(data.load(0)) else job.backbone.preprocessing()
         return [data.digest, repr(own)]
-    with seeded(inputs.seed):
-        batches = inputs.batches(range(len(data.samples)), 64)
-        return [fingerprint(main_tensor(x, "x")) for _, x in batches]
+    if has_hashes:
+        return [data.digest, fingerprint(inputs.batch(_spread(data, 16)))]
+    batches = in_runs(range(len(data.samples)), 64)
+    return [*ahead(lambda chosen: fingerprint(inputs.batch(chosen)), batches, _workers(job, 1))]
 
 
+def _hashes(x: ModelInput) -> list[int]:
+    return [int(fingerprint(sample)[:15], 16) for sample in main_tensor(x, "x")]
+
+
+def _input_hashes(job: Extraction, known: dict[int, int], samples: list[int]) -> list[int]:
+    batches = in_runs([sample for sample in samples if sample not in known], _batch_size(job))
+    workers = _workers(job, 1) if batches else 0
+    found = ahead(lambda chosen: _hashes(job.inputs.batch(chosen)), batches, workers)
+    for chosen, hashes in zip(batches, found, strict=True):
+        known.update(zip(chosen, hashes, strict=True))
+    return [known[sample] for sample in samples]
+
+# %% ../../nbs/3_features/301_extraction.ipynb #9572c880
 def _layers(model: nn.Module) -> str:
     return re.sub(r"0x[0-9a-f]+", "", repr(model))
 
 
-def _parts(job: Extraction) -> dict[str, Any]:
+def _parts(job: Extraction, has_hashes: bool) -> dict[str, Any]:
     """What the rows depend on, beyond the list of samples and what the tables say of themselves."""
     choice = job.request.choice
     return {
         "layers": _layers(job.net),
-        "inputs": _inputs_key(job.backbone, job.inputs, job.request.transform),
+        "inputs": _inputs_key(job, has_hashes),
         "thinning": [choice.per_sample, choice.seed] if choice.per_sample else None,
         "direction": job.direction,
     }
@@ -137,7 +159,7 @@ def _key(parts: Mapping[str, Any], *samples: Any) -> str:
     layers, inputs, thinning, direction = parts.values()
     return fingerprint(layers, inputs, *samples, thinning, direction)
 
-
+# %% ../../nbs/3_features/301_extraction.ipynb #8a55da3a
 def _is_centred(request: Request, space: str) -> bool:
     return request.centre_rows and space in ("inputs", "activations")
 
@@ -217,6 +239,10 @@ def _batch_size(job: Extraction) -> int:
     return min(256, max(128 if is_gpu else 8, 2**18 // job.input_size))
 
 
+def _workers(job: Extraction, batch_size: int) -> int:
+    return worker_count(job.inputs, job.workers, job.device, 4 * batch_size * job.input_size)
+
+
 def _bytes_per_sample(job: Extraction) -> float:
     """The pilot's, scaled to the mean length if each token of a text is a row."""
     texts, choice, total = job.inputs.texts, job.request.choice, 0.0
@@ -227,7 +253,7 @@ def _bytes_per_sample(job: Extraction) -> float:
         total += rows * (4 * block.values.shape[1] + 16)
     return max(1.0, total)
 
-
+# %% ../../nbs/3_features/301_extraction.ipynb #1e11ac6f
 def _read(
     job: Extraction, x: ModelInput, samples: Sequence[int], pilot: bool = False
 ) -> list[Block]:
@@ -240,34 +266,37 @@ def _read(
     return blocks
 
 
+def _check_widths(job: Extraction, blocks: list[Block], sample: int) -> None:
+    for block, first in zip(blocks, job.pilot, strict=True):
+        if (width := block.values.shape[1]) != first.values.shape[1]:
+            raise InputError(
+                f"Sample {job.data.samples.paths[sample]} gives rows of width {width}, and the "
+                f"first {first.values.shape[1]}. Pass a transform that gives one size."
+            )
+
+
 def _batches(
-    job: Extraction, samples: Sequence[int], size: int, precision: str
-) -> Iterator[list[Block]]:
-    is_plain = job.data.folder is not None and job.request.transform is None
-    threads = is_plain and job.device.type == "cuda"
+    job: Extraction, batches: list[Sequence[int]], workers: int = 0, hashed: bool = False
+) -> Generator[Batch]:
+    def prepare(chosen: Sequence[int]) -> tuple[ModelInput, dict[str, Tensor]]:
+        x = job.inputs.batch(chosen)
+        extras = packed_texts(job.inputs.text_and_tokens, chosen) if job.inputs.texts else {}
+        return x, {"inputs.hash": torch.tensor([chosen, _hashes(x)]).T} if hashed else extras
+
     keep_freed_memory()
-    with seeded(job.seed):
-        for chosen, x in job.inputs.batches(samples, size, threads=threads):
-            with autocast(precision, job.device):
-                blocks = _read(job, x, chosen)
-            for block, first in zip(blocks, job.pilot, strict=True):
-                if (width := block.values.shape[1]) != first.values.shape[1]:
-                    raise InputError(
-                        f"Sample {job.data.samples.paths[chosen[0]]} gives rows of width "
-                        f"{width}, and the first {first.values.shape[1]}. Pass a transform "
-                        "that gives one size."
-                    )
-            yield blocks
+    for chosen, (x, extras) in zip(batches, ahead(prepare, batches, workers), strict=True):
+        with seeded(job.seed), autocast(job.precision, job.device):
+            blocks = _read(job, x, chosen)
+        _check_widths(job, blocks, chosen[0])
+        yield blocks, extras
 
 # %% ../../nbs/3_features/301_extraction.ipynb #81476371
-def _spread(data: Data, n: int) -> list[int]:
-    return sorted(set(torch.linspace(0, len(data.samples) - 1, n).long().tolist()))
-
-
 def _checked_precision(job: Extraction) -> str:
     def rows(precision: str) -> list[Block]:
-        batches = _batches(job, _spread(job.data, 8), _batch_size(job), precision)
-        return [Block.joined(blocks) for blocks in zip(*batches, strict=True)]
+        trial = copy.copy(job)
+        trial.precision = precision
+        batches = _batches(trial, in_runs(_spread(job.data, 8), _batch_size(job)))
+        return [Block.joined(each) for each in zip(*(blocks for blocks, _ in batches), strict=True)]
 
     pairs = zip(job.reader.tables, rows("bfloat16"), rows("float32"), strict=True)
     error, space = max((rounding_error(a.values, b.values), space) for (_, space), a, b in pairs)
@@ -325,20 +354,24 @@ def _reader_for(job: Extraction, x: ModelInput) -> Reader:
     return reader
 
 # %% ../../nbs/3_features/301_extraction.ipynb #292a3527
-def _work(job: Extraction, batch_size: int | None) -> Work:
+def _work(job: Extraction, batch_size: int | None, hashed: bool = False) -> Work:
     size = _batch_size(job) if batch_size is None else check_count("batch_size", batch_size)
     identity = {"key": "", "sketches": sketch(job.pilot), "tables": _tables(job)}
-    read = partial(_batches, job, size=size, precision=job.precision)
-    texts = (lambda n: (job.data.load(n), job.inputs.tokens(n))) if job.inputs.texts else None
+    read = partial(_batches, job, workers=_workers(job, size), hashed=hashed)
+    texts = job.inputs.text_and_tokens if job.inputs.texts else None
     return Work(read, job.data.samples, identity, _bytes_per_sample(job), size, texts=texts)
 
 
-def _lasting_work(job: Extraction, batch_size: int | None) -> Work:
-    """The work with its key, which takes a pass over the data that a temporary store is spared."""
-    work, parts = _work(job, batch_size), _parts(job)
+def _lasting_work(job: Extraction, batch_size: int | None, folder: Path) -> Work:
+    """The work with the key and the hashes that a store in `folder` needs to be reused."""
+    has_hashes = has_input_hashes(folder)
+    hashed = has_hashes and job.request.transform is not None and not job.inputs.texts
+    work, parts = _work(job, batch_size, hashed), _parts(job, has_hashes)
     key = _key(parts, *sample_fields(job.data.samples).values())
     hashes = {name: fingerprint(part) for name, part in parts.items()}
     identity = {**work.identity, "key": key, "hashes": hashes}
+    identity |= {"input_hashes": True} if has_hashes else {}
+    work = replace(work, input_hashes=partial(_input_hashes, job, {})) if hashed else work
     return replace(work, identity=identity, upgrade=partial(_upgraded, job, parts, identity))
 
 # %% ../../nbs/3_features/301_extraction.ipynb #8c7390cd
@@ -346,7 +379,7 @@ def _run_pilot(job: Extraction, probe: ModelInput) -> None:
     job.reader = _reader_for(job, probe)
     first, x = next(job.inputs.batches(range(len(job.data.samples))[:2], 2))
     job.input_size = main_tensor(x, "x")[0].numel()
-    spread = cache(lambda: next(job.inputs.batches(_spread(job.data, 16), 16))[1])
+    spread = cache(lambda: job.inputs.batch(_spread(job.data, 16)))
     job.reader.soften(x, spread, job.request.sharpness)
     job.pilot = _read(job, x, first, pilot=True)
     if job.precision == "bfloat16":
@@ -354,10 +387,19 @@ def _run_pilot(job: Extraction, probe: ModelInput) -> None:
     job.working_type = working_type(job.net, job.precision)
 
 
+def _stored(job: Extraction, folder: Path, work: Work, group: ProcessGroup, **how: Any) -> Features:
+    with borrowed(job.net), _uncompiled():
+        features = stored(folder, work, group, **how)
+    samples, predicted = job.data.samples, job.reader.predicted
+    if predicted and job.request.head is None and len(samples.classes) > 1:
+        true = samples.class_places()[list(predicted)]
+        check_order(torch.tensor([*predicted.values()]), true, list(samples.classes))
+    return features
+
+
 def _temporary(job: Extraction, work: Work) -> Features:
     scratch = tempfile.TemporaryDirectory(prefix="centroid_affinity-")
-    with borrowed(job.net), _uncompiled():
-        return stored(Path(scratch.name), work, ProcessGroup(), keep_alive=scratch)
+    return _stored(job, Path(scratch.name), work, ProcessGroup(), keep_alive=scratch)
 
 
 def _derived(job: Extraction, changes: Mapping[str, Any]) -> Extraction:
@@ -374,14 +416,20 @@ def _derived(job: Extraction, changes: Mapping[str, Any]) -> Extraction:
 
 # %% ../../nbs/3_features/301_extraction.ipynb #3b3fc4e0
 class Extraction:
-    """A `model`, its `data` and a `request` on a `device`, checked by a pilot pass."""
+    """A `model`, its `data` and a `request` on a `device`, checked by a pilot pass.
+
+    `workers` is as in `extract`.
+    """
 
     reader: Reader
     pilot: list[Block]
     input_size: int
     working_type: str
 
-    def __init__(self, model: Any, data: Any, request: Request, device: Device) -> None:
+    def __init__(
+        self, model: Any, data: Any, request: Request, device: Device, workers: int | None = None
+    ) -> None:
+        self.workers = None if workers is None else check_count("workers", workers, 0)
         self.seed = check_count("seed", request.choice.seed, 0)
         check_sharpness(request.sharpness)
         self.device = pick_device(device)
@@ -425,16 +473,15 @@ class Extraction:
         """The features, `batch_size` samples at a time. `cache` keeps a store for each setting."""
         if cache is None:
             return _temporary(self, _work(self, batch_size))
-        work, group = _lasting_work(self, batch_size), current_process_group()
-        folder = group.first(lambda: make_folder(_place_in(make_folder(cache), work, self)))
-        with borrowed(self.net), _uncompiled():
-            return stored(folder, work, group, overwrite=True)
+        shared = make_folder(cache)
+        work, group = _lasting_work(self, batch_size, shared), current_process_group()
+        folder = group.first(lambda: make_folder(_place_in(shared, work, self)))
+        return _stored(self, folder, work, group, overwrite=True)
 
     def save(self, out: PathLike, batch_size: int | None, overwrite: bool) -> Features:
         """The features in the store `out`. `batch_size` and `overwrite` are as in `extract`."""
-        work = _lasting_work(self, batch_size)
-        with borrowed(self.net), _uncompiled():
-            return stored(make_folder(out), work, current_process_group(), overwrite=overwrite)
+        work = _lasting_work(self, batch_size, Path(out).expanduser())
+        return _stored(self, make_folder(out), work, current_process_group(), overwrite=overwrite)
 
 # %% ../../nbs/3_features/301_extraction.ipynb #c7529d89
 def extract(
@@ -453,6 +500,7 @@ def extract(
     sharpness: float | str | None = "auto",
     transform: Callable[[Any], Any] | None = None,
     batch_size: int | None = None,
+    workers: int | None = None,
     precision: str = "float32",
     device: Device = None,
     seed: int = 0,
@@ -479,8 +527,9 @@ def extract(
     Centroids are `Jᵀ1`, or `Jᵀv` for a `direction` v. ReLUs are softened for them: as far as keeps
     the function, or at a given `sharpness`, or with `None` not at all. `precision` is "float32",
     "bfloat16", or "auto" for bfloat16 where the hardware has it and the rows can bear it. The model
-    runs on `device`, by default a GPU if there is one, `batch_size` samples at a time. `seed`
-    draws the split, the tokens and a random transform.
+    runs on `device`, by default a GPU if there is one, `batch_size` samples at a time. On Linux,
+    `workers` processes prepare them ahead; by default only for image files. `seed` draws the
+    split, the tokens and a random transform.
 
     Without `out` the store is temporary. With it, the store there is reused, resumed or given more
     spaces and components, and the processes of `torchrun` share the work. One of other data or
@@ -490,5 +539,5 @@ def extract(
     choice = TokenChoice(tokens, tokens_per_sample, seed, keep_first_token)
     request = Request(component, spaces, choice, direction, transform, precision, sharpness, target)
     request = replace(request, centre_rows=centre_rows, prepend_bos=prepend_bos)
-    job = Extraction(model, data, request, device)
+    job = Extraction(model, data, request, device, workers)
     return job.run(None, batch_size) if out is None else job.save(out, batch_size, overwrite)

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..core.errors import InputError, some
+from ..core.errors import InputError, some, warn
 from ..data.classes import plain_name
 from .anatomy import classifiers, library_owner
-from .objects import library_of
+from .objects import config_of, library_of
 from .tracing import Trace
 from ..geometry.component import main_tensor
 
@@ -117,6 +117,11 @@ def class_outputs(trace: Trace, classes: Sequence[str]) -> ClassOutputs:
     shape = main_tensor(trace.output, "the model's output").shape
     has_head = any(list(step.module.parameters()) for step in classifiers(trace, classes))
     if owner and not has_head:
+        saved = getattr(config_of(owner.module), "architectures", None) or [""]
+        if "Classification" in saved[0]:  # a name loads the bare model
+            remedy = (
+                f"For the checkpoint's own, pass transformers.{saved[0]}.from_pretrained(name)."
+            )
         raise InputError(f"The model is a backbone, with no classifier. {remedy}")
     width = math.prod(shape[1:])
     if shape[:1] != (2,) or width not in (1, *shape[1:]):
@@ -134,3 +139,26 @@ def class_outputs(trace: Trace, classes: Sequence[str]) -> ClassOutputs:
         )
     own = names if names and width > 1 else [str(n) for n in range(max(2, width))]
     return ClassOutputs(own, list(range(len(own))))
+
+# %% ../../nbs/3_features/314_logits.ipynb #4f3bcf78
+def check_order(predicted: Tensor, true: Tensor, classes: Sequence[str]) -> None:
+    """Warn if the `predicted` places among `classes` fit the `true` ones in another order."""
+    from scipy.optimize import linear_sum_assignment
+
+    n, known = len(classes), true >= 0
+    if known.sum() < max(30, 5 * n):  # with fewer, some order fits by chance
+        return
+    counts = torch.bincount(true[known] * n + predicted[known], minlength=n * n).view(n, n)
+    present = counts.any(1).nonzero()[:, 0].tolist()
+    recalls = counts[present] / counts[present].sum(1, keepdim=True)
+    each, best = linear_sum_assignment(recalls, maximize=True)
+    now, then = recalls[each, present].mean(), recalls[each, best].mean()
+    if len(present) > 1 and then > 0.7 and then > now + 0.3:
+        name, called = next(
+            (classes[a], classes[b]) for a, b in zip(present, best, strict=True) if a != b
+        )
+        warn(
+            f"The model is right on {now:.0%} of each class, and would be on {then:.0%} with its "
+            f"outputs in another order: it calls {name!r} {called!r}. Give data the labels that "
+            "the model was trained with."
+        )

@@ -169,6 +169,7 @@ def _decided(
         found = _tensors(model, x, tables, reader.heads, taps, to_the_end=False)
         rows = _rows(reader, source, found[source], None, x, samples)
         found[LOGITS] = decision.logits(rows.values)
+        reader.predicted.update(zip(samples, found[LOGITS].argmax(1).tolist(), strict=True))
         if zeros := {site: taps[site].zero for site in sites}:
             gradients = decision.gradients(found[LOGITS], zeros, samples)
             found |= {(site, "gradients"): values for site, values in gradients.items()}
@@ -192,6 +193,7 @@ class Reader:
     decision: Decision | None = None
     soft: dict[Site | None, SoftSite] = field(default_factory=dict)
     notes: dict[Table, dict[str, Any]] = field(default_factory=dict)
+    predicted: dict[int, int] = field(default_factory=dict)  # the class of each sample so far
 
     def soften(self, x: ModelInput, spread: Callable[[], ModelInput], sharpness: Any) -> None:
         """Give each site with kinks on `x` this `sharpness`. `spread` gives a trial batch."""

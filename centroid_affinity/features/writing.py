@@ -8,13 +8,14 @@ from __future__ import annotations
 import json
 import math
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
+from torch import Tensor
 
 from ..core.devices import generator
 from ..core.errors import FormatError, InputError, NotFoundError
@@ -22,20 +23,20 @@ from centroid_affinity.core.files import (
     check_vacant,
     fingerprint,
     listed_files,
+    matches_checksum,
     publish,
     read_manifest,
-    read_tensors,
     resumable_writing,
     write_json,
     write_tensors,
 )
 from ..core.processes import ProcessGroup, sole_writer
 from ..core.rows import Rows, Samples
+from .batching import in_runs
 from centroid_affinity.features.store import (
     Features,
     TextReader,
     open_store,
-    packed_texts,
     samples_in,
 )
 from .tokens import Block
@@ -45,17 +46,19 @@ __all__ = []
 
 # %% ../../nbs/3_features/311_writing.ipynb #7b01c3e3
 Identity: TypeAlias = Mapping[str, Any]
+Batch: TypeAlias = tuple[list[Block], dict[str, Tensor]]
 
 
 @dataclass(frozen=True)
 class Work:
-    """The rows to be stored. `read` gives, for each batch of some samples, a block per table.
+    """The rows to be stored. `read` gives, for each of some batches, a block per table and what
+    else a shard keeps of it. `input_hashes` gives those of some samples' inputs to the model.
 
     `upgrade` restates the identity that an earlier release wrote, as it would be written today.
     `texts` gives a sample's text and tokens. A temporary store may hold only `chosen` samples.
     """
 
-    read: Callable[[Sequence[int]], Iterable[list[Block]]]
+    read: Callable[[list[Sequence[int]]], Generator[Batch]]
     samples: Samples
     identity: Identity
     bytes_per_sample: float
@@ -63,6 +66,7 @@ class Work:
     upgrade: Callable[[Identity], Identity] = dict
     texts: TextReader | None = None
     chosen: Sequence[int] | None = None
+    input_hashes: Callable[[list[int]], list[int]] | None = None
 
 
 def sketch(blocks: list[Block]) -> list[list[float]]:
@@ -156,6 +160,29 @@ def _conflict(work: Work, held: Identity) -> str | None:
             return f"whose {name[1]} differ from those that the model gives now"
     return None
 
+# %% ../../nbs/3_features/311_writing.ipynb #2df5909e
+def _stale(paths: Iterable[Path], work: Work) -> set[Path]:
+    """Those of the shards at `paths` that were made from other inputs than today's."""
+    from safetensors import SafetensorError, safe_open
+
+    if work.input_hashes is None:
+        return set()
+    held = {}
+    for path in paths:  # a damaged shard is dealt with elsewhere
+        with suppress(OSError, SafetensorError), safe_open(path, "pt") as shard:
+            held[path] = shard.get_tensor("inputs.hash").tolist()
+    samples = sorted({n for pairs in held.values() for n, _ in pairs if 0 <= n < len(work.samples)})
+    today = dict(zip(samples, work.input_hashes(samples), strict=True))
+    changed = (path for path, pairs in held.items() if any(today.get(n) != h for n, h in pairs))
+    return set(filter(matches_checksum, changed))
+
+
+def _outdated(folder: Path, work: Work, held: Identity) -> str | None:
+    """Why the store or the unfinished run in `folder` cannot serve this `work`."""
+    files = held.get("files") or [path.name for path in folder.glob(f"shard-{held['run']}-*")]
+    reason = _conflict(work, held)
+    return reason or (_PARTS["inputs"] if _stale((folder / f for f in files), work) else None)
+
 # %% ../../nbs/3_features/311_writing.ipynb #25de859d
 def _held(folder: Path, work: Work) -> Identity | None:
     with suppress(NotFoundError):
@@ -174,15 +201,27 @@ def _unfinished(folder: Path, work: Work) -> Identity | None:
 def obstacle(folder: Path, work: Work) -> str | None:
     """What would be lost from `folder` if this `work` were written there."""
     identity, held, plan = work.identity, _held(folder, work), _unfinished(folder, work)
-    if held and (reason := _conflict(work, held)):
+    if held and (reason := _outdated(folder, work, held)):
         return f"features {reason}"
     is_served = held and set(_names(identity)) <= set(_names(held))
     if plan and not is_served and any(folder.glob(f"shard-{plan['run']}-*")):
         tables = {*_names(identity), *(_names(held) if held else ())}
         other = "of other spaces or components" if tables != set(_names(plan)) else None
-        if reason := _conflict(work, plan) or other:
+        if reason := _outdated(folder, work, plan) or other:
             return f"an unfinished extraction {reason}"
     return None
+
+
+def has_input_hashes(folder: Path) -> bool:
+    """False if a store or a run in `folder`, or in its subfolders, is of a release without them."""
+    names = ("features.json", "unfinished.json")
+    for path in (
+        p for name in names for place in ("", "features-*/") for p in folder.glob(place + name)
+    ):
+        with suppress(OSError, ValueError, TypeError):
+            if "input_hashes" not in json.loads(path.read_bytes()):
+                return False
+    return True
 
 # %% ../../nbs/3_features/311_writing.ipynb #25fac7a2
 def _block_of(rows: Rows, samples: Sequence[int]) -> Block:
@@ -196,11 +235,9 @@ def _joined(work: Work, held: Identity, features: Features) -> Work:
     kept = [features[name] for name in _names(held)]
     new = [n for n, name in enumerate(_names(work.identity)) if name not in _names(held)]
 
-    def read(samples: Sequence[int]) -> Iterator[list[Block]]:
-        starts = range(0, len(samples), work.batch_size)
-        for start, blocks in zip(starts, work.read(samples), strict=True):
-            batch = samples[start : start + work.batch_size]
-            yield [*(_block_of(rows, batch) for rows in kept), *(blocks[n] for n in new)]
+    def read(batches: list[Sequence[int]]) -> Generator[Batch]:
+        for batch, (blocks, extras) in zip(batches, work.read(batches), strict=True):
+            yield [*(_block_of(rows, batch) for rows in kept), *(blocks[n] for n in new)], extras
 
     lists = {k: held[k] + [work.identity[k][n] for n in new] for k in ("sketches", "tables")}
     added = [features[name] for name in _names(held) if name not in _names(work.identity)]
@@ -224,13 +261,13 @@ def _plan(folder: Path, work: Work) -> tuple[str, int]:
     return f"shard-{run}", per_shard
 
 
-def _whole_shards(folder: Path, prefix: str) -> dict[int, str]:
+def _whole_shards(folder: Path, prefix: str, work: Work) -> dict[int, str]:
     """This run's sound shards, by number. What other broken runs left behind is removed."""
     whole, published = {}, listed_files(folder, "features")
+    stale = _stale(folder.glob(f"{prefix}-*"), work)
     for path in folder.glob("shard-????????-*-????????.safetensors"):
-        if path.name.startswith(prefix):
-            with suppress(FormatError):
-                read_tensors(path)
+        if path.name.startswith(prefix) and path not in stale:
+            if matches_checksum(path):
                 whole[int(path.name.split("-")[2])] = path.name
         elif path.name not in published:
             path.unlink()
@@ -248,12 +285,11 @@ def _check_room(folder: Path, needed: float) -> None:
         )
 
 # %% ../../nbs/3_features/311_writing.ipynb #ab02412c
-def _write_shard(
-    folder: Path, stem: str, batches: list[list[Block]], texts: dict[str, torch.Tensor]
-) -> str:
-    shard = texts | {
+def _write_shard(folder: Path, stem: str, batches: list[Batch]) -> str:
+    shard = {name: torch.cat([extras[name] for _, extras in batches]) for name in batches[0][1]}
+    shard |= {
         f"{table}.{name}": torch.cat([getattr(block, name) for block in blocks])
-        for table, blocks in enumerate(zip(*batches, strict=True))
+        for table, blocks in enumerate(zip(*(blocks for blocks, _ in batches), strict=True))
         for name in ("values", "sample", "position")
     }
     batches.clear()
@@ -267,14 +303,15 @@ def _write_shards(
     from tqdm import tqdm
 
     names, total = [], sum(map(len, mine.values()))
-    with tqdm(total=total, desc="Extracting", leave=False, disable=quiet) as bar:
-        for stem, samples in mine.items():
-            batches = []
-            for done, blocks in enumerate(work.read(samples)):
-                batches.append(blocks)
-                bar.update(min(work.batch_size, len(samples) - done * work.batch_size))
-            texts = packed_texts(work.texts, samples) if work.texts else {}
-            names.append(_write_shard(folder, stem, batches, texts))
+    due = {stem: in_runs(samples, work.batch_size) for stem, samples in mine.items()}
+    stream = work.read([batch for batches in due.values() for batch in batches])
+    with tqdm(total=total, desc="Extracting", leave=False, disable=quiet) as bar, closing(stream):
+        for stem, batches in due.items():
+            done = []
+            for batch in batches:
+                done.append(next(stream))
+                bar.update(len(batch))
+            names.append(_write_shard(folder, stem, done))
     return names
 
 
@@ -282,9 +319,8 @@ def _write(folder: Path, work: Work, group: ProcessGroup) -> None:
     def begin() -> tuple[list[str], dict[str, Sequence[int]]]:
         with resumable_writing(folder, "the finished shards"):
             prefix, size = _plan(folder, work)
-            whole = _whole_shards(folder, prefix)
-        due = work.chosen or range(len(work.samples))
-        runs = enumerate(due[start : start + size] for start in range(0, len(due), size))
+            whole = _whole_shards(folder, prefix, work)
+        runs = enumerate(in_runs(work.chosen or range(len(work.samples)), size))
         left = {f"{prefix}-{n:07d}": samples for n, samples in runs if n not in whole}
         _check_room(folder, work.bytes_per_sample * sum(map(len, left.values())))
         return list(whole.values()), left
@@ -322,7 +358,7 @@ def _still_to_write(folder: Path, work: Work, overwrite: bool) -> Work | Feature
             "replace what is there."
         )
     held, wanted = _held(folder, work), _names(work.identity)
-    if held is None or _conflict(work, held):
+    if held is None or _outdated(folder, work, held):
         return work
     try:
         if set(wanted) <= set(_names(held)):

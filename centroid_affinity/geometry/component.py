@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from ..core.devices import own_modes
+from ..core.devices import SUPPORTED_DEVICES, own_modes
 from centroid_affinity.core.errors import (
     InputError,
     InputTypeError,
@@ -103,6 +103,12 @@ ModelInput: TypeAlias = Tensor | Mapping[str, Any]
 @contextmanager
 def borrowed(model: nn.Module) -> Iterator[None]:
     """Evaluation mode with no graph, undone afterwards."""
+    for weight in model.parameters():
+        if (kind := weight.device.type) not in SUPPORTED_DEVICES:
+            remedy = "Load its weights first." if kind == "meta" else "Pass model.cpu()."
+            raise InputError(
+                f"The model is on the device {kind!r}, which is not supported. {remedy}"
+            )
     modes = {module: module.training for module in model.modules()}
     try:
         model.eval()

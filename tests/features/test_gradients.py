@@ -163,6 +163,15 @@ def test_what_cannot_be_matched_is_refused_with_its_reason(make, classes, reason
     assert reason in job.why_no_logits()
 
 
+def test_outputs_in_another_order_than_the_classes_are_noticed(recwarn):
+    labels, net = torch.arange(60) % 2, nn.Sequential(nn.Identity(), nn.Linear(2, 2, bias=False))
+    x, net[1].weight.data = torch.eye(2)[labels] + torch.arange(60)[:, None], torch.eye(2)
+    ca.extract(net, (x, [["cat", "dog"][n] for n in labels]), "0", spaces="gradients")
+    assert not [w for w in recwarn if w.category is ca.CentroidAffinityWarning]
+    with pytest.warns(ca.CentroidAffinityWarning, match="another order"):
+        ca.extract(net, (x, [["dog", "cat"][n] for n in labels]), "0", spaces="gradients")
+
+
 @pytest.mark.parametrize("target", ["dog", 3, -1, 1.0, True, None, [0]])
 def test_a_bad_target_is_refused(target):
     with pytest.raises(ca.InputError, match="target"):
