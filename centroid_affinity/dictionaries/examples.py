@@ -5,8 +5,9 @@
 # %% ../../nbs/4_dictionaries/412_examples.ipynb #d4d3993a
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -69,6 +70,41 @@ def ranks(lines: pd.DataFrame, *within: str) -> pd.Series:
     ordered = lines.sort_values("code", ascending=False, kind="stable")
     return ordered.groupby(["atom", *within], sort=False).cumcount().reindex(lines.index) + 1
 
+# %% ../../nbs/4_dictionaries/412_examples.ipynb #2d1e805e
+_CONTEXT = 60  # characters
+
+
+def spans_of(tokens: Sequence[Any]) -> list[tuple[int, int]]:
+    """Each token's start and end. One that has no characters lies where the last one ended."""
+    spans, end = [], 0
+    for token in tokens:
+        start, end = (token.start, token.end) if token.start < token.end else (end, end)
+        spans.append((start, end))
+    return spans
+
+
+def quoted(rows: Rows, index: Iterable[int]) -> pd.DataFrame:
+    """The rows of texts at `index`: each one's `token`, with `before`, `after` and `text`."""
+    import pandas as pd
+
+    @lru_cache(1)
+    def read(sample: int) -> tuple[str, Sequence[Any], list[tuple[int, int]]]:
+        text, tokens = rows.texts(sample) if rows.texts else ("", [])
+        return text, tokens, spans_of(tokens)
+
+    def line(sample: int, position: int) -> list[str | None]:
+        text, tokens, spans = read(sample)
+        if position < 0:
+            return [None, None, None, text]
+        start, end = spans[position]
+        before, after = text[max(0, start - _CONTEXT) : start], text[end : end + _CONTEXT]
+        return [before, tokens[position].text, after, text]
+
+    chosen = np.fromiter(index, np.int64)
+    places = [*zip(rows.sample[chosen].tolist(), rows.position[chosen].tolist(), strict=True)]
+    lines = {place: line(*place) for place in sorted(set(places))}  # each text is read once
+    return pd.DataFrame([*map(lines.get, places)], columns=["before", "token", "after", "text"])
+
 # %% ../../nbs/4_dictionaries/412_examples.ipynb #8210fb98
 def top_examples(
     dictionary: Dictionary, x: Matrix, n: int = 8, *, atoms: Any = None, device: Device = None
@@ -79,8 +115,9 @@ def top_examples(
     default a GPU if there is one.
 
     A line gives the `atom`, the `rank` from 1, the `code`, and the `row` of `x` with its `sample`
-    and `position`; extracted features add `path` and `class`. An atom that is active in fewer than
-    `n` samples has fewer lines.
+    and `position`; extracted features add `path` and `class`. Rows of texts add the `text` and,
+    unless they are pooled, the `token`, with up to 60 characters `before` and `after` it. An atom
+    that is active in fewer than `n` samples has fewer lines.
     """
     import pandas as pd
 
@@ -94,8 +131,12 @@ def top_examples(
     top.insert(1, "rank", ranks(top))
     frame = pd.DataFrame({"atom": chosen}).merge(top.sort_values("rank"))
     frame["position"] = rows.position.numpy()[frame.row]
-    samples = samples_of(rows)
-    return frame.join(samples.to_frame()[["path", "class"]], on="sample") if samples else frame
+    if samples := samples_of(rows):
+        frame = frame.join(samples.to_frame()[["path", "class"]], on="sample")
+    if not rows.texts:
+        return frame
+    quotes = quoted(rows, frame.row)
+    return frame.join(quotes if (rows.position >= 0).any() else quotes.text)
 
 # %% ../../nbs/4_dictionaries/412_examples.ipynb #5f7b24af
 def in_random_order(rows: Rows, seed: int) -> Rows:

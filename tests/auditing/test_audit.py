@@ -176,7 +176,7 @@ def test_without_a_table_the_classes_serve_and_the_page_says_so(model, folder):
     result = ca.audit(model, folder, spaces="embedding", steps=20)
     assert result["embedding"].cbm.names == sorted(CLASSES)
     assert "no concept table was given" in ca.pages.audit_summary(result).markup
-    assert "data:image/jpeg" in ca.pages.audit_explorer(result).markup
+    assert "data:image/webp" in ca.pages.audit_explorer(result).markup
 
 
 def test_words_are_model_labelled(model, folder, tiny_clip, tmp_path):
@@ -217,7 +217,7 @@ def test_heat_maps_and_hostile_names_in_a_browser(result, tmp_path, browser):
     page.locator(".panel").get_by_role("link", name=f"Atom {atom}", exact=True).first.click()
     expect(page.locator(".panel h3")).to_have_text(f"Atom {atom}")
     top = ca.top_examples(space.sae, result.features.split("test")["centroids"], 6, atoms=[atom])
-    tiles = page.locator(".panel .tile")
+    tiles = page.locator(".panel .strip").first.locator(".tile")
     expected = [f"{name}: {path}" for name, path in zip(top["class"], top.path, strict=True)]
     assert tiles.evaluate_all("tiles => tiles.map(tile => tile.title)") == expected
     assert tiles.first.locator("img").evaluate("image => image.naturalWidth") > 0

@@ -34,7 +34,7 @@ def test_audit():
     for metric in ("r2_held_out", "explained_variance", "coverage_patterns"):
         expected = plain["centroids"].trained[metric]
         assert found["centroids"].trained[metric] == pytest.approx(expected, abs=0.05)
-    assert "data:image/jpeg" in ca.pages.audit_explorer(found).markup
+    assert "data:image/webp" in ca.pages.audit_explorer(found).markup
 
 
 def test_verdicts_on_rows_that_lie_on_the_gpu():

@@ -37,7 +37,8 @@ def cells(page, rows):
 def test_the_page_opens_with_its_answer_and_explains_its_terms(browser, url, saved):
     page = browser(url)
     text = page.locator("main").inner_text()
-    assert text.split("\n\n")[1].startswith("Of 5 concepts, 3 can be read from the model")
+    n = pd.read_csv(saved / "activations-concepts.csv").encoded.sum()
+    assert text.split("\n\n")[1].startswith(f"Of 5 concepts, {n} can be read from the model")
     assert "Sequential" not in text and "silent on" not in page.locator(".panel").inner_text()
     for term, explanation in {
         "atoms": "called atoms",
@@ -103,7 +104,7 @@ def test_back_forward_reload_and_links_keep_the_place(browser, url):
     expect(search).to_have_value("dot")
     page.go_forward()
     expect(title).to_have_text(atom)
-    expect(browser(f"{url}#space=x&atom=9999").locator(".panel h3")).to_contain_text("Atom")
+    expect(browser(f"{url}#space=x&atom=9999").locator(".panel")).to_contain_text("not in this")
 
 
 def test_search_finds_an_atom_by_its_number(browser, url):

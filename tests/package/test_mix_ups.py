@@ -1,6 +1,5 @@
 """Slips that would give a plausible wrong number are caught, or give the right one."""
 
-import html
 import re
 
 import numpy as np
@@ -89,6 +88,6 @@ def test_an_audit_of_texts_has_an_explorer_and_says_that_it_is_directed(net):
         steps=20,
     )
     assert "given direction" in ca.pages.audit_summary(result).markup
-    assert re.search(r'"src": ?null', html.unescape(ca.pages.audit_explorer(result).markup))
+    assert re.search(r'"text":"[a-e]{6}"', ca.pages.audit_explorer(result).markup)
     with pytest.raises(ca.InputError, match="Did you mean 'centroids'"):
         result["centroid"]
