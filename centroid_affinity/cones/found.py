@@ -5,9 +5,10 @@
 # %% ../../nbs/5_cones/507_found.ipynb #51333b82
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -30,6 +31,7 @@ from centroid_affinity.cones.encoded import (
     sample_shuffler,
     shuffle_levels,
 )
+from .null_codes import Mixed, Picked, null_codes, related_draws
 from centroid_affinity.cones.nulls import (
     NULLS,
     Nulls,
@@ -38,6 +40,7 @@ from centroid_affinity.cones.nulls import (
     robust_deviation,
 )
 from .small_cones import CONE_SIZE, Correlator, predictions, small_cones
+from ..core.devices import own_modes
 from ..core.dictionary import Dictionary, check_dictionary, check_rows, placed
 from ..core.rows import Rows, as_rows, by_label
 from ..dictionaries.probes import as_csr
@@ -122,7 +125,8 @@ class ConceptTests:
     def by_cohort(self, split: int, codes: Any) -> list[Any]:
         """Each cohort's part of the `codes` of a split's rows. A sample's are its rows' mean."""
         share, sides = self.shares[split], [(c.train, c.test)[split] for c in self.cohorts]
-        codes, by_row = codes.astype(float), [c.level == BY_ROW for c in self.cohorts]
+        codes = type(codes)((codes.data.astype(float), codes.indices, codes.indptr), codes.shape)
+        by_row = [cohort.level == BY_ROW for cohort in self.cohorts]
         means = None if all(by_row) else averaging(share.sample) @ codes
         return [(codes if r else means)[s.index] for s, r in zip(sides, by_row, strict=True)]
 
@@ -162,17 +166,34 @@ def choice_from(tests: ConceptTests, train: Any, test: Any) -> Choice:
 FOUND_DRAWS = 39
 
 
+def _choices(
+    tests: ConceptTests, nulls: Nulls, group: Mixed | Picked, k: int, each: Callable[..., Any]
+) -> Iterable[Choice]:
+    if tests.device.type != "cpu":
+        return (tests.choose(nulls.with_atoms(group.atoms(n), k)) for n in range(len(group)))
+    codes = [null_codes(group, rows, nulls.mean, k, each) for rows in tests.rows]
+    return list(each(partial(choice_from, tests), *codes))
+
+
 def null_scores(
     tests: ConceptTests, nulls: Nulls, size: Sequence[int], draws: int = FOUND_DRAWS
 ) -> Array:
     """The `[nulls, draws, 2, concepts]` scores of the same choice from null dictionaries."""
+    from threadpoolctl import threadpool_limits
     from tqdm import tqdm
 
-    source, kinds = null_generator(tests.seed), [kind for kind in NULLS for _ in range(draws)]
-    scores = [
-        tests.choose(nulls.draw(kind, size[0], size[1], source)).scores
-        for kind in tqdm(kinds, "Choosing atoms from the nulls", leave=False, delay=1)
-    ]
+    (n_atoms, k), source, scores = size, null_generator(tests.seed), []
+    entries = k * sum(map(len, tests.rows))
+    with (
+        tqdm(None, "Choosing atoms from the nulls", len(NULLS) * draws, False, delay=1) as bar,
+        ThreadPoolExecutor(min(8, torch.get_num_threads())) as pool,
+        threadpool_limits(1, "blas"),
+        own_modes(grad=False),
+    ):
+        for kind in NULLS:
+            for group in related_draws(nulls, kind, n_atoms, draws, entries, source):
+                scores += [choice.scores for choice in _choices(tests, nulls, group, k, pool.map)]
+                bar.update(len(group))
     return np.reshape(scores, (len(NULLS), draws, 2, -1))
 
 

@@ -82,19 +82,29 @@ class Nulls:
         root: Tensor = (vectors * (values / values[-1]).clamp(min=0).sqrt()) @ vectors.T
         return root.float()
 
-    def _directions(self, kind: str, n_atoms: int, draws: torch.Generator) -> Tensor:
+    def picks(self, n_atoms: int, draws: torch.Generator) -> Tensor:
+        """The numbers of the rows that a draw of the rows null takes."""
+        order = torch.randperm(len(self.rows), generator=draws)
+        return order[torch.arange(n_atoms) % len(order)]
+
+    def centred(self, picks: Tensor) -> Tensor:
+        centred: Tensor = self.rows[picks].tensor().float() - self.mean.float()
+        return centred.to(self.device)
+
+    def directions(self, kind: str, n_atoms: int, draws: torch.Generator) -> Tensor:
+        """A draw's atoms, not yet of unit length."""
         if kind == "rows":
-            order = torch.randperm(len(self.rows), generator=draws)
-            chosen = self.rows[order[torch.arange(n_atoms) % len(order)]].tensor()
-            centred: Tensor = (chosen - self.mean).float().to(self.device)
-            return centred
+            return self.centred(self.picks(n_atoms, draws))
         atoms = torch.randn(n_atoms, self.rows.width, generator=draws).to(self.device)
-        return atoms @ self._root if kind == "covariance" else atoms
+        with own_modes(grad=False):
+            return atoms @ self._root if kind == "covariance" else atoms
+
+    def with_atoms(self, atoms: Tensor, k: int) -> Dictionary:
+        with own_modes(grad=False):
+            return Null(self.rows.width, len(atoms), k).to(self.device).place(atoms, self.mean)
 
     def draw(self, kind: str, n_atoms: int, k: int, draws: torch.Generator) -> Dictionary:
-        with own_modes(grad=False):
-            null = Null(self.rows.width, n_atoms, k).to(self.device)
-            return null.place(self._directions(kind, n_atoms, draws), self.mean)
+        return self.with_atoms(self.directions(kind, n_atoms, draws), k)
 
 
 def null_generator(seed: int) -> torch.Generator:

@@ -28,7 +28,7 @@ from centroid_affinity.core.files import (
     read_tensors,
     write_tensors,
 )
-from .rows import Matrix, Rows, as_rows, gathered
+from .rows import Matrix, Rows, as_rows, gathered, to_sparse
 
 # %% auto #0
 __all__ = ['Dictionary']
@@ -69,7 +69,7 @@ class Dictionary(nn.Module, ABC):
         """Non-negative `[n, atoms]` codes of the rows `x`; with `sparse`, a sparse COO tensor."""
         check_rows(self, rows := as_rows(x))
         blocks = (codes.to(rows.device) for _, codes in encoded_batches(self, rows))
-        return gathered(map(Tensor.to_sparse, blocks) if sparse else blocks, len(rows))
+        return gathered(map(to_sparse, blocks) if sparse else blocks, len(rows))
 
     def decode(self, codes: Matrix) -> Tensor:
         """The `[n, d]` rows that dense or sparse `codes` stand for."""
