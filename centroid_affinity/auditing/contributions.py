@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -51,7 +51,7 @@ def _summed(dictionary: Dictionary, rows: Rows, gradients: Rows, bins: Tensor, n
 # %% ../../nbs/7_auditing/745_contributions.ipynb #2ebc05a8
 @dataclass(frozen=True)
 class BackwardPass:
-    """The `features` of some `samples` in a `job`, and the class whose margin each was taken for."""
+    """The `features` of some `samples` in a `job`, and the class of each one's margin."""
 
     job: Extraction
     features: Features
@@ -126,7 +126,10 @@ def _opened(
             "This dictionary was fitted on a component's inputs, and gradients are taken at "
             "outputs. Use steer to silence its atoms, or fit one on the activations before it."
         )
-    job = Extraction(backbone, data, request_for(rows, how["transform"]), how["device"])
+    request = request_for(rows | {"tokens": rows["tokens"] or "all"}, how["transform"])
+    choice = replace(request.choice, seed=how["seed"])
+    request = replace(request, choice=choice, centre_rows=rows["centre_rows"])
+    job = Extraction(backbone, data, request, how["device"])
     measured_place(job, rows, dictionary.atoms.shape[1])
     head, samples = None, job.data.samples
     if job.why_no_logits() and has_classes(samples):

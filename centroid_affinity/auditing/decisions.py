@@ -81,7 +81,7 @@ TOO_FEW = "too few held-out samples have a class and are of groups that training
 # %% ../../nbs/7_auditing/743_decisions.ipynb #74035a8d
 @dataclass(frozen=True)
 class Evidence:
-    """Some samples of a data set, by `index`, with their concepts and their places among `classes`."""
+    """Some samples, by `index`, with their concepts and their places among `classes`."""
 
     index: Tensor
     concepts: Array

@@ -40,7 +40,7 @@ __all__ = ['reliance']
 
 # %% ../../nbs/7_auditing/744_reliance.ipynb #dbb7187f
 def spread(classes: Array, n: int, seed: int) -> Array:
-    """The places of `n` random samples at most, in order, drawn as evenly as can be from `classes`."""
+    """The places of up to `n` random samples, in order, drawn evenly from their `classes`."""
     import pandas as pd
 
     order = torch.randperm(len(classes), generator=generator(seed)).numpy()
