@@ -69,9 +69,9 @@ from centroid_affinity.dictionaries.evaluation import (
     stability,
 )
 from .dictionaries.examples import top_examples
+from .dictionaries.exporting import export_dictionary
 from .dictionaries.families import fit_sae
 from .dictionaries.probes import probe_accuracy
-from .dictionaries.sae_formats import export_dictionary
 from .dictionaries.transcoder import Transcoder, fit_transcoder
 from .dictionaries.wrapped import as_dictionary, as_transformer
 from .features.extraction import extract

@@ -5,97 +5,56 @@
 # %% ../nbs/package/03_loading.ipynb #f5b707a4
 from __future__ import annotations
 
-import glob
-import re
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from .auditing.edits import load_edit
 from .auditing.eraser import Eraser
 from .auditing.steering import Steering
-from .core.dictionary import load_dictionary
-from .core.errors import InputError, InputTypeError, NotFoundError, some
+from .core.errors import InputError
 from .core.files import PathLike
-from .dictionaries.sae_formats import WEIGHTS, read_checkpoint
+from centroid_affinity.dictionaries.opening import (
+    DICTIONARY_FILES,
+    locate,
+    marker_in,
+    read_dictionary,
+)
 from .features.store import open_store
 
 # %% auto #0
 __all__ = ['load']
 
-# %% ../nbs/package/03_loading.ipynb #7f6ab27a
-_READERS: dict[str, Callable[[Path], Any]] = {
-    "dictionary.json": load_dictionary,
+# %% ../nbs/package/03_loading.ipynb #b488242e
+_OTHERS: dict[str, Callable[[Path], Any]] = {
     "features.json": open_store,
     "edit.json": partial(load_edit, kinds=[Eraser, Steering]),
-    **{file: partial(read_checkpoint, library=library) for library, file in WEIGHTS.items()},
 }
 
-
-def _from_folder(path: Path) -> Any:
-    found = [name for name in _READERS if (path / name).is_file()]
-    if len(found) > 1:
-        raise InputError(f"{path} holds {some(found)}. Keep each in a folder of its own.")
-    if found:
-        return _READERS[found[0]](path)
-    inside = [str(file.parent) for name in _READERS for file in sorted(path.glob(f"*/{name}"))]
-    if path.is_file():
-        hint = f"It is a file: name its folder, {path.parent}."
-    elif (path / "cfg.json").is_file():
-        hint = f"It has cfg.json, but neither of {some(WEIGHTS.values())}. Pickles are not read."
-    else:
-        hint = f"Did you mean {some(inside)}?" if inside else "Name a folder that `save` wrote."
-    raise NotFoundError(f"There is no saved dictionary or feature store in {path}. {hint}")
-
-# %% ../nbs/package/03_loading.ipynb #8ac123b7
-def _is_repository(name: object) -> bool:
-    """Whether this is `owner/name`, and not a slip for something in a folder called `owner`."""
-    if not (isinstance(name, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)):
-        return False
-    return not Path(name).parent.exists()
-
-
-def _from_repository(name: str, subfolder: PurePosixPath, revision: str | None) -> Any:
-    from huggingface_hub import snapshot_download
-
-    files = ["cfg.json", *WEIGHTS.values(), "dictionary.json", "weights-*.safetensors"]
-    patterns = [str(PurePosixPath(glob.escape(str(subfolder)), file)) for file in files]
-    try:
-        folder = Path(
-            snapshot_download(name, revision=revision, allow_patterns=patterns), subfolder
-        )
-    except Exception as error:  # its HTTP client's errors share no base with its own
-        cause = " ".join(str(error).split())
-        raise NotFoundError(
-            f"There is no folder {name}, and Hugging Face did not give a repository of that name"
-            f"{f' at revision {revision!r}' if revision else ''}: {cause}"
-        ) from error
-    if not any((folder / file).is_file() for file in _READERS):
-        raise NotFoundError(
-            f"The repository {name} has no dictionary in {str(subfolder)!r}. Set subfolder to one "
-            f"that holds {some(WEIGHTS.values())} or 'dictionary.json'."
-        )
-    return _from_folder(folder)
-
-# %% ../nbs/package/03_loading.ipynb #c42af911
-def load(folder: PathLike, *, subfolder: str | None = None, revision: str | None = None) -> Any:
+# %% ../nbs/package/03_loading.ipynb #ba96bc17
+def load(
+    folder: PathLike,
+    *,
+    subfolder: str | None = None,
+    revision: str | None = None,
+    mean: Any = None,
+    scale: float | None = None,
+) -> Any:
     """The `Dictionary`, `Features` or `Edit` in a folder or Hugging Face repository, on the CPU.
 
-    SAELens's and sparsify's checkpoints open too. A `folder` such as "owner/name" is a repository
-    if there is no folder `owner` here, or if a `revision` (branch, tag or commit) is given.
-    `subfolder` names the part of either that holds the dictionary, such as one layer's.
+    Checkpoints of SAELens, sparsify, saev, ViT-Prisma, Gemma Scope and dictionary_learning open
+    too. If one was trained on `(x - mean) / scale` and its files lack the two, give `mean` and
+    `scale`: it then reads `x` itself.
+
+    A `folder` such as "owner/name" or "owner/name/layers.10" is in a repository if there is no
+    folder `owner` here, or if a `revision` (branch, tag or commit) is given. `subfolder` names the
+    part of either that holds the dictionary, such as one layer's.
     """
-    try:
-        path, part = Path(folder).expanduser(), PurePosixPath(subfolder or "")
-    except TypeError as error:
-        raise InputTypeError(
-            "folder and subfolder must be names. For an autoencoder in memory, use as_dictionary."
-        ) from error
-    if part.is_absolute() or ".." in part.parts:
-        raise InputError(f"subfolder must lie inside {folder}, and {subfolder!r} does not.")
-    if revision is None and not _is_repository(folder):
-        return _from_folder(path / part)
-    if path.is_dir():
-        raise InputError(f"{path} is a folder, which has no revisions. Leave revision out.")
-    return _from_repository(str(folder), part, revision)
+    path, names = locate(folder, subfolder, revision), [*DICTIONARY_FILES, *_OTHERS]
+    file = marker_in(path, names, "saved dictionary or feature store")
+    if file.name not in _OTHERS:
+        return read_dictionary(file, mean, scale)
+    if mean is not None or scale is not None:
+        raise InputError(f"mean and scale are for an autoencoder, and {path} does not hold one.")
+    return _OTHERS[file.name](file.parent)

@@ -5,7 +5,7 @@
 # %% ../../nbs/4_dictionaries/431_imported.ipynb #0f5be4db
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -19,7 +19,7 @@ from centroid_affinity.core.dictionary import (
     encoded_batches,
     restore_tensors,
 )
-from ..core.errors import FormatError, InputError, some
+from ..core.errors import InputError
 from ..core.rows import Matrix, as_rows, gathered
 
 # %% auto #0
@@ -81,7 +81,7 @@ def _shapes(width: int, n_atoms: int, rule: str, skip: bool) -> dict[str, tuple[
 
 # %% ../../nbs/4_dictionaries/431_imported.ipynb #bbaf984d
 class Imported(Dictionary):
-    """An autoencoder in the form that SAELens and sparsify share."""
+    """An autoencoder in the form that other libraries' share."""
 
     kind = "imported"
     format_name = "imported"
@@ -142,80 +142,36 @@ def imported(rule: str, weights: Mapping[str, Tensor], **options: Any) -> Import
         restore_tensors(dictionary, {f"_{name}": value for name, value in weights.items()})
         return dictionary.to(weights["atoms"].device).eval()
 
-# %% ../../nbs/4_dictionaries/431_imported.ipynb #c4658e74
-class ForeignSettings:
-    """Another library's settings, which are checked as they are read."""
+# %% ../../nbs/4_dictionaries/431_imported.ipynb #032a88a9
+def gated_encoder(
+    weight: Tensor, r_mag: Tensor, b_mag: Tensor, b_gate: Tensor
+) -> dict[str, Tensor]:
+    """A gated encoder's `weight`, `r_mag`, `b_mag` and `b_gate`, as an encoder with a threshold."""
+    gain = r_mag.exp()
+    return {"encoder": gain[:, None] * weight, "bias": b_mag, "threshold": b_mag - gain * b_gate}
 
-    def __init__(self, name: str, settings: Mapping[str, Any]) -> None:
-        self.name, self.settings = name, dict(settings)
 
-    def refuse(self, option: str, remedy: str = "") -> InputError:
-        """The error for an `option` that is not supported, with a `remedy`."""
-        remedy = remedy or "Open it with its own library, and use as_dictionary(atoms=, encode=)."
-        value = self.settings.get(option)
-        return InputError(f"{self.name} has {option}={value!r}, which is not supported. {remedy}")
+def with_unit_atoms(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """These `weights`, with each atom's length moved into its encoder."""
+    lengths = weights["atoms"].norm(dim=1, keepdim=True)
+    return {
+        **weights,
+        "encoder": weights["encoder"] * lengths,
+        "bias": weights["bias"] * lengths[:, 0],
+        "atoms": weights["atoms"] / lengths.where(lengths > 0, 1),
+    }
 
-    def damaged(self, cause: str) -> FormatError:
-        """The error for files that cannot be right, for this `cause`."""
-        return FormatError(
-            f"{self.name} is damaged or mismatched: {cause}. Fetch or save it again."
+
+def fold_units(sae: Imported, mean: Tensor, scale: float) -> None:
+    """Make `sae`, which was trained on `(x - mean) / scale`, read and rebuild `x`."""
+    ours = sae.settings
+    if ours["rule"] == "pursuit" or ours["normalize"] != "none" or ours["skip"] or sae.transcodes:
+        raise InputError(
+            "mean and scale cannot be folded into a transcoder, a matching pursuit, or an "
+            "autoencoder that has a skip or rescales each row. Leave them out."
         )
-
-    def get(self, option: str, kind: type, default: Any = None) -> Any:
-        """The setting `option`, or `default`, of type `kind`. Numbers are finite, and from 0 up."""
-        value = default if self.settings.get(option) is None else self.settings[option]
-        fits = type(value) is kind or (kind is float and type(value) is int)
-        if not fits or (kind in (int, float) and not 0 <= value < float("inf")):
-            cause = "is missing" if value is None else f"cannot be {value!r}"
-            raise self.damaged(f"its setting {option} {cause}")
-        return value
-
-    def count(self, option: str, default: int | None = None, most: float = float("inf")) -> int:
-        """The setting `option`, or `default`, as a whole number from 1 to `most`."""
-        value: int = self.get(option, int, default)
-        if not 1 <= value <= most:
-            raise self.damaged(f"its setting {option} cannot be {value}")
-        return value
-
-    def choice(self, option: str, choices: Collection[str], default: str) -> str:
-        """The setting `option`, or `default`, which must be one of the `choices`."""
-        value: str = self.get(option, str, default)
-        if value not in choices:
-            raise self.refuse(option)
-        return value
-
-    def allow_only(self, options: Collection[str]) -> None:
-        """Refuse any setting but these `options`, unless it is switched off."""
-        for option, value in self.settings.items():
-            if option not in options and value and value != "none":
-                remedy = "Upgrade centroid_affinity, or remove it if it has no effect on the codes."
-                raise self.refuse(option, remedy)
-
-# %% ../../nbs/4_dictionaries/431_imported.ipynb #5d781d2c
-class ForeignSae(ForeignSettings):
-    """Another library's settings and tensors. `name` is what messages call them."""
-
-    def __init__(
-        self, name: str, settings: Mapping[str, Any], tensors: Mapping[str, Tensor]
-    ) -> None:
-        super().__init__(name, settings)
-        self.tensors = dict(tensors)
-
-    def take(self, name: str, *shape: int) -> Tensor:
-        """The tensor called `name`, which must have this `shape`, in float32."""
-        if name not in self.tensors:
-            raise self.damaged(f"it has no tensor {name}")
-        tensor = self.tensors.pop(name).detach()
-        if tensor.shape != shape:
-            raise self.damaged(
-                f"{name} has shape {[*tensor.shape]}, and the settings imply {[*shape]}"
-            )
-        if not (tensor.is_floating_point() and tensor.float().isfinite().all()):
-            raise self.damaged(f"{name} does not hold finite floating-point numbers")
-        return tensor.float()
-
-    def finish(self, rule: str, weights: Mapping[str, Tensor], **options: Any) -> Imported:
-        """`imported(rule, weights, **options)`, provided that no tensor is left over."""
-        if self.tensors:
-            raise self.damaged(f"its settings have no use for the tensors {some(self.tensors)}")
-        return imported(rule, weights, **options)
+    sae.encoder /= scale
+    sae.directions *= scale
+    sae.offset = mean + scale * sae.offset
+    if not ours["centre"]:
+        sae.bias -= sae.encoder @ mean

@@ -25,8 +25,9 @@ from centroid_affinity.core.errors import (
     check_finite,
 )
 from ..core.files import PathLike
-from .imported import ForeignSae
-from .sae_formats import read_sae_lens, read_sparsify
+from .foreign_files import ForeignSae
+from .sae_lens import read_sae_lens
+from .sparsify import read_sparsify
 
 # %% auto #0
 __all__ = ['as_dictionary', 'as_transformer']

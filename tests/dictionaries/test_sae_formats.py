@@ -214,7 +214,7 @@ def test_a_slip_in_a_path_stays_on_this_machine(sae, tmp_path, hub):
         "runs": "Did you mean 'runs/one'",
         "runs/one/cfg.json": "name its folder",
         "./lab/saes": "lab/saes",
-        "pickled": "Pickles are not read",
+        "pickled": "known formats.*saev.*as_dictionary",
     }.items():
         with pytest.raises(ca.NotFoundError, match=message):
             ca.load(name)
