@@ -162,8 +162,8 @@ def sweep_summary(table: pd.DataFrame) -> Html:
     title = f"Sweep of {table.model.iloc[0]}"
     if done.empty:
         return heading(title, facts, notes=failed.unique())
-    names = ["component", "space", "kind", "expansion", "k", "steps"]
-    varied = [name for name in names if done[name].nunique(dropna=False) > 1] or ["k"]
+    names = ["component", "space", "kind", "expansion", "k", "steps", "recipe"]
+    varied = [name for name in done.filter(names) if done[name].nunique(dropna=False) > 1] or ["k"]
     top = heading(title, facts, _most_found(done, varied), failed.unique())
     setting = max(varied, key=lambda name: done[name].nunique())
     others = done[[name for name in varied if name != setting] or ["space"]]

@@ -54,6 +54,7 @@ from ..core.results import ResultCache
 from ..core.rows import Rows
 from ..data.joining import Targets
 from ..dictionaries.families import FAMILIES, fit_sae, sae_size
+from ..dictionaries.recipes import RECIPES, recipe_option
 from ..features.extraction import Request
 from ..features.store import Features
 from ..features.tokens import TokenChoice
@@ -78,8 +79,10 @@ class Cell:
     sparsity: float | None = None
     steps: int | None = None
     seed: int = 0
+    recipe: str = "default"
 
     def __post_init__(self) -> None:
+        check_choice("recipe", self.recipe, RECIPES)
         check_choice("kind", self.kind, FAMILIES)
         check_number("expansion", self.expansion)
         for name, least in (("k", 1), ("steps", 0), ("seed", 0)):
@@ -101,6 +104,7 @@ class Cell:
             "k": k,
             "steps": steps,
             "seed": int(self.seed),
+            **recipe_option(self.recipe),
         }
 
 
@@ -242,7 +246,7 @@ def _components(cells: Sequence[Cell]) -> list[str | None]:
 
 def _foreign_table(out: PathLike | None) -> list[Path]:
     """A `sweep.csv` that is not a sweep's. Replacing one of ours loses nothing: its cells stay."""
-    header = ",".join(["model", *(field.name for field in fields(Cell))]).encode()
+    header = b"model,component,space,kind,expansion,k,sparsity,steps,seed"
     present = [] if out is None else Path(out).expanduser().glob("sweep.csv")
     return [path for path in present if header not in path.read_bytes()[:200]]
 
@@ -312,7 +316,8 @@ def sweep(
 ) -> pd.DataFrame:
     """Train and measure an SAE for each combination in `grid`, such as `{"k": [4, 8]}`.
 
-    A grid may set `component`, `space`, `kind`, `expansion`, `k` or `sparsity`, `steps` and `seed`.
+    A grid may set `component`, `space`, `kind`, `expansion`, `k` or `sparsity`, `steps`, `seed`
+    and `recipe`.
     The table has a row for each cell, with how many concepts are `encoded` and `found`, and then
     the audit's scores. `nulls` is "codes", "all" or "none", which leaves `found` out. A metric that
     was held against them has columns ending in `_isotropic`, `_covariance` and `_rows`. `out` keeps

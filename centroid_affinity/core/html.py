@@ -97,7 +97,7 @@ _CLAIMS = """
 <th class="text">Measured here</th><th class="text">Holds?</th></tr></thead><tbody>
 {% for claim, measured, verdict in rows %}
 <tr><td class="text">{{ claim }}</td><td class="text">{{ measured }}</td><td class="text">
-<b class="{{ verdict }}">{{ verdict }}</b></td></tr>
+<b class="{{ verdict.split()[0] }}">{{ verdict }}</b></td></tr>
 {% endfor %}
 </tbody></table></div>
 """
@@ -127,9 +127,13 @@ def table(frame: pd.DataFrame, formats: Mapping[str, str] | None = None) -> Html
     return render(_TABLE, columns=columns, styles=styles, rows=frame.itertuples(index=False))
 
 
-def claims(rows: Iterable[tuple[str, str, bool | None]]) -> Html:
-    """A paper's claims: `rows` of a claim, what was measured, and whether it held or `None`."""
-    words = [(*row[:2], "unclear" if row[2] is None else "yes" if row[2] else "no") for row in rows]
+def claims(rows: Iterable[tuple[str, str, bool | str | None]]) -> Html:
+    """A paper's claims: `rows` of a claim, what was measured, and whether it held or `None`.
+
+    A verdict in words, such as "only under the plain recipe", is shown as it is.
+    """
+    said = {None: "unclear", True: "yes", False: "no"}
+    words = [(*row[:2], row[2] if isinstance(row[2], str) else said[row[2]]) for row in rows]
     return render(_CLAIMS, rows=words)
 
 

@@ -8,10 +8,13 @@ from __future__ import annotations
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from html import escape
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from .files import PathLike, fingerprint, make_folder, write_atomically
 
@@ -77,24 +80,6 @@ class ResultCache:
             self._known[key] = json.loads(content)  # so a first run sees what a second one will
         return self._known[key]
 
-# %% ../../nbs/0_core/006_results.ipynb #90b752c2
-class Claim(NamedTuple):
-    """A paper's claim, what was measured, and whether it held. `None` is unclear."""
-
-    text: str
-    measured: str
-    holds: bool | None = None
-
-
-def judge(text: str, measured: str, *, holds: object, fails: object = None) -> Claim:
-    """The claim `text`, judged by two conditions, with the figures that were `measured`.
-
-    `fails` is "not `holds`" by default, which leaves nothing unclear. If both are met, it fails.
-    """
-    if not holds if fails is None else fails:
-        return Claim(text, measured, False)
-    return Claim(text, measured, True if holds else None)
-
 # %% ../../nbs/0_core/006_results.ipynb #f0408326
 MARGIN = 0.02
 
@@ -117,3 +102,79 @@ def together(phrases: Mapping[str, str]) -> str:
 def by_gap(gap: float, better: str, same: str, worse: str) -> str:
     """The phrase that fits a difference."""
     return better if gap > MARGIN else worse if gap < -MARGIN else same
+
+# %% ../../nbs/0_core/006_results.ipynb #90b752c2
+class Claim(NamedTuple):
+    """A paper's claim, what was measured, and whether it held. `None` is unclear.
+
+    A claim that holds under some condition alone has words in place of `True` or `False`.
+    """
+
+    text: str
+    measured: str
+    holds: bool | str | None = None
+
+
+def judge(text: str, measured: str, *, holds: object, fails: object = None) -> Claim:
+    """The claim `text`, judged by two conditions, with the figures that were `measured`.
+
+    `fails` is "not `holds`" by default, which leaves nothing unclear. If both are met, it fails.
+    """
+    if not holds if fails is None else fails:
+        return Claim(text, measured, False)
+    return Claim(text, measured, True if holds else None)
+
+# %% ../../nbs/0_core/006_results.ipynb #f15ac1d8
+class Gap(NamedTuple):
+    """A difference of two means, and its 95% interval, which is NaN if there is none."""
+
+    mean: float
+    low: float = math.nan
+    high: float = math.nan
+
+    def text(self, style: str = ".3f") -> str:
+        """The gap and its interval, in the format `style`."""
+        mean, low, high = (format(value, f"+{style}").replace("-", "−") for value in self)
+        return mean if math.isnan(self.low) else f"{mean} ({low} to {high})"
+
+
+def gap_over_seeds(first: ArrayLike, second: ArrayLike, error: float = 0) -> Gap:
+    """The mean of the scores in `first`, one for each seed, less that of those in `second`.
+
+    `error` is the gap's standard error from any other source, such as the choice of samples.
+    """
+    from scipy.stats import t
+
+    a, b = np.asarray(first, float), np.asarray(second, float)
+    gap, counts = float(a.mean() - b.mean()), np.array([len(a), len(b)])
+    if counts.min() < 3:
+        return Gap(gap)
+    variances = np.array([a.var(ddof=1), b.var(ddof=1)]) / counts
+    total = variances.sum() + error**2
+    unevenness = (variances**2 / (counts - 1)).sum()
+    freedom = total**2 / unevenness if unevenness else math.inf
+    reach = float(t.ppf(0.975, freedom) * math.sqrt(total))
+    return Gap(gap, gap - reach, gap + reach)
+
+# %% ../../nbs/0_core/006_results.ipynb #cf190b1a
+def judge_gaps(text: str, measured: str, gaps: Collection[Gap]) -> Claim:
+    """The claim `text` that these `gaps` are positive, with the figures that were `measured`."""
+    if all(math.isnan(gap.low) for gap in gaps):
+        return Claim(text, f"{measured} It takes three seeds to tell this from chance.")
+    above, below = sum(gap.low > 0 for gap in gaps), sum(gap.high < 0 for gap in gaps)
+    measured += f" Of {len(gaps)} cases, {above} are for the claim and {below} against."
+    most = len(gaps) / 2
+    return judge(text, measured, holds=above > most and not below, fails=below > most and not above)
+
+
+def across_recipes(claims: Mapping[str, Claim]) -> Claim:
+    """One claim, from its `claims` under each recipe."""
+    first, *others = claims.values()
+    if not others:
+        return first
+    measured = " ".join(f"{name.capitalize()} recipe: {c.measured}" for name, c in claims.items())
+    verdicts = {claim.holds for claim in claims.values()}
+    if len(verdicts) == 1 or None in verdicts:
+        return Claim(first.text, measured, first.holds if len(verdicts) == 1 else None)
+    holding = listed([name for name, claim in claims.items() if claim.holds])
+    return Claim(first.text, measured, f"only under the {holding} recipe")

@@ -191,8 +191,8 @@ def fit_family(
         size["out_width"] = whole.tables[1].width
     examples, aside = _set_aside(whole, seed) if family.needs_held_out else (whole, whole)
     recipe = Recipe(**settings.get("recipe", {}))
-    needs_digits = precision == "auto" and not recipe.standardise
-    precision = pick_precision("float32" if needs_digits else precision, where)
+    precision = pick_precision(precision, where)
+    precision = precision if recipe.standardise else "float32"
     plan = _plan(len(examples), size, steps, batch_size, learning_rate, precision, seed, recipe)
     _check_fits(family, size, plan.batch_size, where)
     if out is not None:
@@ -276,8 +276,8 @@ def fit_sae(
     the start and the batches.
 
     `recipe="plain"` trains as the centroid paper's authors do: two `nn.Linear` layers on the rows
-    as they are, by AdamW at 5e-4, for 40 passes in batches of 256. Atoms then have any length, and
-    dead ones stay dead.
+    as they are, in float32, by AdamW at 5e-4, for 40 passes in batches of 256. Atoms then have any
+    length, and dead ones stay dead.
 
     With `out`, training keeps a checkpoint in that folder, resumes from it, and saves the result
     there. A folder with another dictionary, or another run's checkpoint, is refused unless

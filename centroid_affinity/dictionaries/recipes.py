@@ -38,6 +38,11 @@ def recipe_settings(recipe: str | Recipe, required: Iterable[str]) -> dict[str, 
     return {} if recipe == Recipe() else {"recipe": asdict(recipe)}
 
 
+def recipe_option(name: str) -> dict[str, str]:
+    """The recipe `name` as an argument of `fit_sae`. The default adds nothing to a cache's key."""
+    return {} if name == "default" else {"recipe": name}
+
+
 def checked_recipes(recipes: str | Iterable[str]) -> list[str]:
     """The names in `recipes`, for an experiment that can train by several."""
     names = [*recipes] if isinstance(recipes, list | tuple) else [recipes]

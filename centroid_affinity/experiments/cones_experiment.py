@@ -21,6 +21,7 @@ from ..core.errors import InputError, check_choice, check_count, check_number
 from ..core.files import PathLike, fingerprint, make_folder
 from ..core.results import Result
 from ..data.joining import Targets
+from ..dictionaries.recipes import checked_recipes
 from ..features.anatomy import default_component
 from ..features.backbones import Backbone, open_backbone
 from ..features.extraction import Extraction, Request
@@ -53,12 +54,12 @@ def recommend(table: pd.DataFrame) -> pd.Series | None:
     if "found" not in tried:  # every cell failed
         return None
     # A seed that failed has found nothing.
-    setting = [tried[name] for name in ("kind", "expansion", "sparsity")]
+    setting = [tried[name] for name in ("kind", "expansion", "sparsity", "recipe")]
     tried = tried[(tried.found > 0).groupby(setting).transform("all")]
     if tried.empty:
         return None
     columns = [*VERDICTS, "concepts", "expansion", "sparsity"]
-    means = tried.groupby(["k", "n_atoms", "kind"])[columns].mean().reset_index()
+    means = tried.groupby(["k", "n_atoms", "kind", "recipe"])[columns].mean().reset_index()
     order = ["found", "k", "n_atoms", "cone_correlation"]
     return means.sort_values(order, ascending=[False, True, True, False]).iloc[0]
 
@@ -72,10 +73,11 @@ class Grids:
     expansions: Sequence[float]
     steps: int | None
     seeds: Sequence[int]
+    recipes: Sequence[str]
 
     def cells(self, site: tuple[str | None, str], **change: object) -> list[Cell]:
         default = {"component": site[0], "space": site[1], "sparsity": 0.005, "steps": self.steps}
-        return cells_of(default | change | {"seed": self.seeds})
+        return cells_of({"recipe": self.recipes} | default | change | {"seed": self.seeds})
 
     def studies(
         self, site: tuple[str | None, str], layers: Sequence[str | None]
@@ -116,7 +118,7 @@ def study_backbone(runner: Runner, grids: Grids) -> pd.DataFrame:
     named = [part.assign(study=name) for name, part in zip(plan, tables, strict=True)]
     table = pd.concat(named, ignore_index=True)
     if (best := recommend(table)) is not None:
-        cells = grids.cells(site, kind=best.kind, expansion=best.expansion)
+        cells = grids.cells(site, kind=best.kind, expansion=best.expansion, recipe=best.recipe)
         cells = [replace(cell, sparsity=None, k=int(best.k)) for cell in cells]
         table = pd.concat([table, runner.table(cells, "all").assign(study="recommended")])
     return table.reset_index(drop=True)
@@ -133,6 +135,15 @@ class ConesResult(Result):
     @property
     def models(self) -> list[str]:
         return list(self.table.model.unique())
+
+    @property
+    def recipes(self) -> list[str]:
+        return list(self.table.recipe.unique())
+
+    def under(self, recipe: str) -> ConesResult:
+        """The result for one `recipe` alone."""
+        check_choice("recipe", recipe, self.recipes)
+        return replace(self, table=self.table[self.table.recipe == recipe])
 
     def of(self, study: str) -> pd.DataFrame:
         """The finished cells of one `study`."""
@@ -193,6 +204,7 @@ def cones(
     expansions: Sequence[float] = (1, 2, 4, 8),
     steps: int | None = None,
     seeds: int = 3,
+    recipes: Sequence[str] = ("default",),
     transform: Callable[[Any], Any] | None = None,
     word_model: PathLike = DEFAULT_MODEL,
     l1: float = 0.01,
@@ -205,12 +217,13 @@ def cones(
     """Run the cones paper's studies on `models`, one or a list, with `seeds` SAEs per setting.
 
     The studies try `components`, from shallow to deep, the families in `kinds`, the shares of
-    active atoms in `sparsities`, and `expansions`. `out` keeps the finished cells, so that a
-    stopped run goes on where it was. `data`, `concepts`, `key`, `columns`, `steps`, `transform`,
-    `word_model`, `l1`, `precision`, `device`, `seed` and `cache` are as in `audit`.
+    active atoms in `sparsities`, and `expansions`. Each is trained by each of `recipes`: "default",
+    "plain" or both. `out` keeps the finished cells, so that a stopped run goes on where it was.
+    `data`, `concepts`, `key`, `columns`, `steps`, `transform`, `word_model`, `l1`, `precision`,
+    `device`, `seed` and `cache` are as in `audit`.
     """
     numbers = range(check_count("seed", seed, 0), seed + check_count("seeds", seeds))
-    grids = Grids(kinds, sparsities, expansions, steps, numbers)
+    grids = Grids(kinds, sparsities, expansions, steps, numbers, checked_recipes(recipes))
     grids.studies((None, "embedding"), [None])  # refuses a bad value now
     l1 = check_number("l1", l1, zero=True)
     backbones = [*map(open_backbone, models if isinstance(models, list | tuple) else [models])]

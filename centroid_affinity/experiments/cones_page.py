@@ -12,7 +12,16 @@ from ..auditing.sweep_page import VERDICTS, means_table, radar, sweep
 from ..cones.nulls import NULLS
 from ..core.errors import check_choice
 from ..core.html import Html, claims, figure, heading
-from ..core.results import MARGIN, Claim, by_gap, judge, listed, together
+from centroid_affinity.core.results import (
+    MARGIN,
+    Claim,
+    across_recipes,
+    by_gap,
+    gap_over_seeds,
+    judge_gaps,
+    listed,
+    together,
+)
 from ..core.style import FAMILY_NAMES, METRICS, literal
 from .cones_experiment import ConesResult, recommend
 
@@ -50,28 +59,26 @@ def _families(cells: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
 
 # %% ../../nbs/8_experiments/851_cones_page.ipynb #e20f21fe
 def _cases(claim: str, cells: pd.DataFrame, pair: _Pair, metrics: Sequence[str]) -> Claim:
-    held, missed, saturated = 0, [], []
+    gaps, figures, saturated = [], [], []
     for model, group in cells.groupby("model", sort=False):
         (high, low), name = pair(group), model.rpartition("/")[2]
         for metric in metrics if len(high) and len(low) else ():
-            a, b = high[metric], low[metric]
             if metric == "r2" and (high.r2_saturated.any() or low.r2_saturated.any()):
                 saturated.append(name)
-            elif a.mean() - b.mean() > a.std(ddof=0) + b.std(ddof=0):
-                held += 1
             else:
-                figures = f"{a.mean():.3f} against {b.mean():.3f}"
-                missed.append(f"{METRICS[metric].name} on {name} ({figures})")
-    if not held + len(missed):
+                # Two sparsities may round to one k, and their seeds must not count twice.
+                ends = (end.groupby("seed")[metric].mean() for end in (high, low))
+                gaps.append(gap_over_seeds(*ends))
+                where = f" on {name}" * (cells.model.nunique() > 1)
+                figures.append(f"{METRICS[metric].name}{where} {gaps[-1].text()}")
+    if not gaps:
         return Claim(claim, "This run has too few settings to compare.")
-    text = f"So in {held} of {held + len(missed)} cases."
-    text += f" Not for {listed(missed)}." if missed else ""
+    text = f"{'; '.join(figures)}."
     text += f" R² is saturated, and left out, on {listed(saturated)}." if saturated else ""
-    return judge(claim, text, holds=not missed, fails=held < len(missed))
+    return judge_gaps(claim, text, gaps)
 
 
-def cone_claims(study: ConesResult) -> list[Claim]:
-    """Each claim, what was measured, and whether it held."""
+def _claims_of_one_recipe(study: ConesResult) -> list[Claim]:
     sanity = study.of("sanity").assign(trained=lambda cells: cells.steps != 0)
     layers = study.of("layer").query("space == 'activations'")
     layers = layers.assign(depth=layers.groupby(["model", "component"], sort=False).ngroup())
@@ -91,10 +98,19 @@ def cone_claims(study: ConesResult) -> list[Claim]:
     # fmt: on
     return [_cases(*test) for test in tests]
 
+
+def cone_claims(study: ConesResult) -> list[Claim]:
+    """Each claim, what was measured, and whether it held."""
+    judged = [_claims_of_one_recipe(study.under(recipe)) for recipe in study.recipes]
+    return [
+        across_recipes(dict(zip(study.recipes, same, strict=True)))
+        for same in zip(*judged, strict=True)
+    ]
+
 # %% ../../nbs/8_experiments/851_cones_page.ipynb #018cc244
 def space_finding(study: ConesResult) -> list[tuple[str, str]]:
     """Which space's atoms follow the labels better, at each model's last layer and over all."""
-    cells, layer = study.of("layer"), ["model", "component"]
+    cells, layer = study.under(study.recipes[0]).of("layer"), ["model", "component"]
     in_order = cells.set_index(layer).index.unique()  # two models may share their layers' names
     means = cells.pivot_table("cone_correlation", layer, "space").reindex(in_order).dropna()
     if means.shape[1] < 2 or means.empty:
@@ -125,6 +141,7 @@ def _advice(model: str, cells: pd.DataFrame) -> tuple[str, str]:
     if best is None:
         return f"For {model}, no setting is recommended.", "None found a concept with every seed."
     size = f"{best.n_atoms:,.0f} atoms and k = {best.k:.0f}"
+    size += f", by the {best.recipe} recipe" * (cells.recipe != "default").any()
     return (
         f"For {model}, we recommend {FAMILY_NAMES[best.kind]} with {size}.",
         f"It finds the most concepts, {best.found:.3g} on average, where {best.encoded:g} of "
@@ -164,6 +181,7 @@ def cones_summary(result: ConesResult) -> Html:
         ),
         "Concepts": "{concepts:,}, from {concepts_from}".format(**setting),
         "Seeds": f"{setting['seeds']} for each setting; ± is their standard deviation",
+        "Recipe": listed(result.recipes),
     }
     advice = [_advice(*pair) for pair in result.table.groupby("model", sort=False)]
     title = f"Concept cones on {setting['data']}"
@@ -188,9 +206,10 @@ def cones_table(result: ConesResult, study: str) -> Html:
         "family": ["active_atoms", *VERDICTS[1:]],
         "layer": ["encoded", "cone_correlation"],
     }
-    return means_table(cells, _SETTINGS[study], [*leading.get(study, VERDICTS[1:]), *_PAPER])
+    settings = ["recipe"] * (len(result.recipes) > 1) + _SETTINGS[study]
+    return means_table(cells, settings, [*leading.get(study, VERDICTS[1:]), *_PAPER])
 
-# %% ../../nbs/8_experiments/851_cones_page.ipynb #b5f4b436
+# %% ../../nbs/8_experiments/851_cones_page.ipynb #122b70dc
 def cones_nulls(result: ConesResult) -> Html:
     """Metrics on directions beside the nulls, at two settings of `result`."""
     import pandas as pd
@@ -199,19 +218,18 @@ def cones_nulls(result: ConesResult) -> Html:
     ends = {"": "Trained", **{f"_{null}": null.capitalize() for null in NULLS}}
     ends["_verdict"] = "On the bottleneck, the verdict"
     parts = [
-        cells.filter(["model", *(key + end for end in ends)])
+        cells.filter(["model", "recipe", *(key + end for end in ends)])
         .rename(columns={key + end: title for end, title in ends.items()})
         .assign(setting=study, metric=METRICS[key].name)
         for study in ("default", "recommended")
         for cells in [result.of(study)]
         for key in shown
     ]
-    return means_table(pd.concat(parts), ["setting", "metric"], list(ends.values()))
+    settings = ["setting", "metric"] + ["recipe"] * (len(result.recipes) > 1)
+    return means_table(pd.concat(parts), settings, list(ends.values()))
 
-
-def cones_figures(result: ConesResult, study: str) -> Html:
-    """Two plots for each model in `result`, of the `study` "sparsity", "expansion" or "layer"."""
-    check_choice("study", study, ["sparsity", "expansion", "layer"])
+# %% ../../nbs/8_experiments/851_cones_page.ipynb #9dde5ddf
+def _figures(result: ConesResult, study: str, prefix: str) -> str:
     setting = "component" if study == "layer" else study
     lines, flat = _panels(result, 3, sharey=True)
     rings, polar = _panels(result, 3.7 if study == "layer" else 3.3, subplot_kw={"polar": True})
@@ -222,4 +240,11 @@ def cones_figures(result: ConesResult, study: str) -> Html:
         f"A small cone's mean correlation at each {setting}, ± one standard deviation over seeds.",
         f"The paper's metrics at each {setting}, each scaled by its largest value (its Figure 3).",
     )
-    return Html(figure(lines, captions[0]).markup + figure(rings, captions[1]).markup)
+    return figure(lines, prefix + captions[0]).markup + figure(rings, prefix + captions[1]).markup
+
+# %% ../../nbs/8_experiments/851_cones_page.ipynb #17776091
+def cones_figures(result: ConesResult, study: str) -> Html:
+    """Two plots for each model in `result`, of the `study` "sparsity", "expansion" or "layer"."""
+    check_choice("study", study, ["sparsity", "expansion", "layer"])
+    prefix = "By the {} recipe. " * (len(result.recipes) > 1)
+    return Html("".join(_figures(result.under(r), study, prefix.format(r)) for r in result.recipes))

@@ -10,7 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,6 +27,7 @@ from centroid_affinity.core.errors import (
     FormatError,
     InputError,
     NotFoundError,
+    check_choice,
     check_count,
     check_number,
 )
@@ -37,6 +38,7 @@ from ..data.sources import Data, Part, open_data
 from ..dictionaries.evaluation import evaluate
 from ..dictionaries.families import fit_sae, sae_size
 from ..dictionaries.probes import probe_accuracy
+from ..dictionaries.recipes import checked_recipes, recipe_option
 from .overlap import code_overlap, overlap_scores
 from ..features.anatomy import special_tokens
 from ..features.backbones import open_backbone, preparer, weights_fingerprint
@@ -190,9 +192,10 @@ class _Grid:
     seeds: range
     sizes: dict[str, dict[str, Any]]
     probe_tokens: int | None
+    recipes: list[str]
 
     @classmethod
-    def checked(cls, ks: Any, seed: int, seeds: int, **given: Any) -> _Grid:
+    def checked(cls, ks: Any, seed: int, seeds: int, recipes: Any, **given: Any) -> _Grid:
         ks = {check_count("each of ks", k) for k in (ks if isinstance(ks, Iterable) else [ks])}
         if not ks:
             raise InputError("ks is empty. Give at least one number of active atoms.")
@@ -207,7 +210,7 @@ class _Grid:
         }
         first = check_count("seed", seed, 0)
         all_seeds = range(first, first + check_count("seeds", seeds))
-        return cls(sorted(ks), all_seeds, sizes, given["probe_tokens"])
+        return cls(sorted(ks), all_seeds, sizes, given["probe_tokens"], checked_recipes(recipes))
 
     def tasks(self, features: Features) -> dict[tuple[str, str], Task]:
         """The rows for each choice of tokens and each space."""
@@ -251,6 +254,17 @@ class _Measurements:
             )
             self.neighbours.append(found[["space", "seed", "query", "sample", "code_similarity"]])
 
+    def fields(self) -> dict[str, Any]:
+        """What was gathered, as the result holds it."""
+        import pandas as pd
+
+        return {
+            "firing": {key: torch.tensor(rates) for key, rates in self.firing.items()},
+            "ratios": {space: torch.cat(ratios) for space, ratios in self.ratios.items()},
+            "neighbours": pd.concat(self.neighbours, ignore_index=True),
+            "_scores": pd.DataFrame(self.scores),
+        }
+
 # %% ../../nbs/8_experiments/820_dino_experiment.ipynb #2b17b36c
 @dataclass(frozen=True, repr=False)
 class DinoResult(Result):
@@ -259,7 +273,8 @@ class DinoResult(Result):
     `firing[tokens, space]` is `[seeds, atoms]`, `ratios[space]` pools the seeds, and `neighbours`
     lists each query's nearest samples; all three are at `setting["k"]`, the k nearest to 32.
     `baselines` are probes on the features themselves, and `timings` are seconds of extraction.
-    `load_image(sample)` gives a sample's picture.
+    `load_image(sample)` gives a sample's picture. With two recipes, `firing`, `ratios` and
+    `neighbours` are of the default one, and `under("plain")` is the result of the other.
     """
 
     setting: dict[str, Any]
@@ -270,6 +285,17 @@ class DinoResult(Result):
     timings: pd.DataFrame
     load_image: Callable[[int], Any]
     _scores: pd.DataFrame
+    _by_recipe: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    @property
+    def recipes(self) -> list[str]:
+        return list(self._scores.recipe.unique())
+
+    def under(self, recipe: str | None = None) -> DinoResult:
+        """The result for one `recipe` alone, by default the first."""
+        recipe = self.recipes[0] if recipe is None else recipe
+        check_choice("recipe", recipe, self.recipes)
+        return replace(self, **self._by_recipe[recipe])
 
     def to_frame(self) -> pd.DataFrame:
         return self._scores.copy()
@@ -313,26 +339,28 @@ def _run_grid(
 
     load_image, tasks = _image_loader(features, extractor.images), grid.tasks(features)
     setting = _setting(grid, extractor, features, tasks)
-    found = _Measurements(tasks["cls", SPACES[0]].train, setting["k"], grid.seeds[0])
+    shared = tasks["cls", SPACES[0]].train, setting["k"], grid.seeds[0]
+    found = {recipe: _Measurements(*shared) for recipe in grid.recipes}
     store = fingerprint((features.folder / "features.json").read_bytes())
     device = extractor.options["device"]
     precision = pick_precision(extractor.options["precision"], device)
-    runs = tqdm([*product(grid.seeds, grid.ks, tasks)], "Autoencoders", leave=False)
-    for seed, k, (tokens, space) in runs:
+    runs = tqdm([*product(grid.seeds, grid.recipes, grid.ks, tasks)], "Autoencoders", leave=False)
+    for seed, recipe, k, (tokens, space) in runs:
         options = {**grid.sizes[tokens], "k": k, "precision": precision, "seed": seed}
+        options |= recipe_option(recipe)
         task, name = tasks[tokens, space], f"{tokens}-{space}-k{k}-seed{seed}"
-        run = {"tokens": tokens, "space": space, "k": k, "seed": seed}
-        found.add(run, task, *scored_sae(task, options, device, folder, name, store))
+        run = {"tokens": tokens, "space": space, "k": k, "seed": seed, "recipe": recipe}
+        found[recipe].add(run, task, *scored_sae(task, options, device, folder, name, store))
     baselines = [(*key, task.probe()) for key, task in tasks.items()]
+    parts = {recipe: measurements.fields() for recipe, measurements in found.items()}
+    scores = pd.concat([part["_scores"] for part in parts.values()], ignore_index=True)
     return DinoResult(
         setting,
         pd.DataFrame(baselines, columns=["tokens", "space", "probe_accuracy"]),
-        {key: torch.tensor(rates) for key, rates in found.firing.items()},
-        {space: torch.cat(ratios) for space, ratios in found.ratios.items()},
-        pd.concat(found.neighbours, ignore_index=True),
-        extractor.timings(timed_images, setting["component"]),
-        load_image,
-        pd.DataFrame(found.scores),
+        timings=extractor.timings(timed_images, setting["component"]),
+        load_image=load_image,
+        _by_recipe=parts,
+        **parts[grid.recipes[0]] | {"_scores": scores},
     )
 
 # %% ../../nbs/8_experiments/820_dino_experiment.ipynb #e5283c3b
@@ -342,6 +370,7 @@ def dino(
     *,
     ks: Sequence[int] = (8, 16, 32, 64),
     seeds: int = 3,
+    recipes: Sequence[str] = ("default",),
     expansion: float = 10,
     cls_expansion: float = 4,
     steps: int | None = None,
@@ -362,7 +391,8 @@ def dino(
     `model`, `data`, `transform`, `precision` and `device` are as in `extract`. Each of `ks`, the
     numbers of active atoms, gets `seeds` autoencoders, numbered from `seed`. `expansion`, `steps`
     and `batch_size` go to `fit_sae` for all tokens, and `cls_expansion` and `cls_steps` for the
-    class token. Probes on all tokens see `probe_tokens` of each image (`None`: all).
+    class token. Probes on all tokens see `probe_tokens` of each image (`None`: all). Everything is
+    trained by each of `recipes`: "default", the authors' "plain", or both.
 
     `images_per_class` keeps that many of each class in each split. Extraction is timed on
     `timed_images` (0: not at all). `features` is a store that `extract` wrote with `tokens="all"`,
@@ -371,7 +401,7 @@ def dino(
     counts = {"steps": steps, "cls_steps": cls_steps, "batch_size": batch_size}
     counts["probe_tokens"] = probe_tokens
     grid = _Grid.checked(
-        ks, seed, seeds, expansion=expansion, cls_expansion=cls_expansion, **counts
+        ks, seed, seeds, recipes, expansion=expansion, cls_expansion=cls_expansion, **counts
     )
     check_count("timed_images", timed_images, 0)
     if images_per_class is not None:

@@ -12,7 +12,14 @@ import numpy as np
 
 from ..core.errors import check_choice, check_count
 from ..core.html import Html, claims, heading, number, render, table
-from ..core.results import Claim, judge
+from centroid_affinity.core.results import (
+    Claim,
+    across_recipes,
+    gap_over_seeds,
+    judge,
+    judge_gaps,
+    listed,
+)
 from ..core.style import COLOURS, axes
 from ..data.images import embedded
 from .dino_experiment import SPACES, DinoResult
@@ -50,7 +57,7 @@ def dino_scores(
 
     check_choice("metric", metric, _SCORES)
     check_choice("tokens", tokens, ["cls"] if metric == "pattern_correlation" else TOKENS)
-    ax, frame = axes(ax), result.to_frame()
+    ax, frame = axes(ax), result.under().to_frame()
     for space in SPACES:
         runs, colour = frame[(frame.tokens == tokens) & (frame.space == space)], COLOURS[space]
         ax.plot(runs.groupby("k")[metric].mean(), color=colour, label=space)
@@ -97,23 +104,16 @@ def dino_ratios(result: DinoResult, *, ax: Axes | None = None) -> Axes:
     ax.legend(frameon=False, fontsize=9)
     return ax
 
-# %% ../../nbs/8_experiments/821_dino_page.ipynb #6074f674
+# %% ../../nbs/8_experiments/821_dino_page.ipynb #417b13a4
 def _compare(claim: str, runs: pd.DataFrame, score: str, name: str, style: str) -> Claim:
     """Judge the claim that centroids have the higher `score`, which is called `name`."""
-    by_k = runs.groupby(["space", "k"])[score].agg(["min", "max", "mean"])
-    ours, theirs, n = by_k.loc["centroids"], by_k.loc["activations"], runs.k.nunique()
-    pairs = (
-        f"{number(a, style)} against {number(b, style)} at k = {k}"
-        for k, a, b in zip(ours.index, ours["mean"], theirs["mean"], strict=True)
-    )
-    text = f"{name}, centroids against activations: {'; '.join(pairs)}."
-    if runs.seed.nunique() < 2:
-        return Claim(claim, f"{text} One seed cannot tell this from chance.")
-    ahead, behind = (ours["min"] > theirs["max"]).sum(), (ours["max"] < theirs["min"]).sum()
-    text += f" Ahead at {ahead} of {n}, behind at {behind}."
-    return judge(
-        claim, text, holds=ahead > n / 2 and not behind, fails=behind > n / 2 and not ahead
-    )
+    gaps, figures = [], []
+    for k, group in runs.groupby("k"):
+        theirs, ours = (group[score][group.space == space] for space in SPACES)
+        gaps.append(gap_over_seeds(ours, theirs))
+        means = f"{number(ours.mean(), style)} against {number(theirs.mean(), style)}"
+        figures.append(f"{means} at k = {k}, a gap of {gaps[-1].text(style)}")
+    return judge_gaps(claim, f"{name}, centroids against activations: {'; '.join(figures)}.", gaps)
 
 # %% ../../nbs/8_experiments/821_dino_page.ipynb #6144ed43
 def _neighbours_claim(result: DinoResult) -> Claim:
@@ -123,17 +123,19 @@ def _neighbours_claim(result: DinoResult) -> Claim:
     def shared(first: Any, second: Any) -> float:
         return sum(len(a & b) / len(a) for a, b in zip(first, second, strict=True)) / len(first)
 
-    between, n = shared(found["activations"], found["centroids"]), len(found.iloc[0])
+    seeds, n = result.neighbours.seed.unique(), len(found.iloc[0])
+    between = [shared(*(found[space][seed] for space in SPACES)) for seed in seeds]
     chance = min(1, n * setting["classes"] / setting["training_images"])
-    text = f"{between:.0%} of a query's {n} nearest images are the same in both spaces, against "
-    text += f"{chance:.0%} for draws from its class"
-    if len(seeds := result.neighbours.seed.unique()) > 1:
+    text = f"{np.mean(between):.0%} of a query's {n} nearest images are the same in both spaces, "
+    text += f"against {chance:.0%} for draws from its class"
+    if len(seeds) > 1:
         alike = shared(found["activations"][seeds[0]], found["activations"][seeds[1]])
         text += f" and {alike:.0%} for two seeds on activations"
     claim = "Both dictionaries find similar neighbours (Figure 13)."
     if chance >= 0.5:  # tiny classes leave no room to show it
         return Claim(claim, f"{text}.")
-    return judge(claim, f"{text}.", holds=between > 2 * chance)
+    gap = gap_over_seeds(between, [2 * chance] * len(seeds))
+    return judge_gaps(claim, f"{text}. The lead over twice the draws' is {gap.text('.0%')}.", [gap])
 
 # %% ../../nbs/8_experiments/821_dino_page.ipynb #7f57ceaf
 def _time_claim(result: DinoResult, tokens: str) -> Claim:
@@ -176,12 +178,17 @@ _COLUMNS = {
 }
 
 
-def _claims(result: DinoResult) -> Iterator[Claim]:
+def _sae_claims(result: DinoResult) -> Iterator[Claim]:
     runs = result.to_frame()
     for claim, (tokens, score) in _COMPARED.items():
         yield _compare(claim, runs[runs.tokens == tokens], score, *_COLUMNS[score])
     yield _sparsity_claim(result)
     yield _neighbours_claim(result)
+
+
+def _claims(result: DinoResult) -> Iterator[Claim]:
+    for judged in zip(*(_sae_claims(result.under(r)) for r in result.recipes), strict=True):
+        yield across_recipes(dict(zip(result.recipes, judged, strict=True)))
     yield from (_time_claim(result, tokens) for tokens in TOKENS)
 
 # %% ../../nbs/8_experiments/821_dino_page.ipynb #bdce11d2
@@ -199,6 +206,7 @@ def dino_summary(result: DinoResult) -> Html:
         f"probes and firing rates from {probed} of each image",
         "Class token": f"{atoms['cls']:,} atoms",
         "Seeds": "{seeds} for each space and k",
+        "Recipe": listed(result.recipes),
     }
     title = "Activations or centroids? {model} on {data}".format(**setting)
     top = heading(title, {name: text.format(**setting) for name, text in facts.items()})
@@ -209,8 +217,10 @@ def dino_table(result: DinoResult, tokens: str = "all") -> Html:
     """Each space's mean scores in `result` at each k. `tokens` is "all" or "cls"."""
     check_choice("tokens", tokens, TOKENS)
     runs = result.to_frame().query("tokens == @tokens")
-    means = runs.groupby(["space", "k"])[list(_COLUMNS)].mean().dropna(axis=1, how="all")
-    names = {"space": "Space", **{key: name for key, (name, _) in _COLUMNS.items()}}
+    setting = ["recipe"] * (len(result.recipes) > 1) + ["space", "k"]
+    means = runs.groupby(setting)[list(_COLUMNS)].mean().dropna(axis=1, how="all")
+    names = {key: name for key, (name, _) in _COLUMNS.items()}
+    names |= {"recipe": "Recipe", "space": "Space"}
     return table(means.reset_index().rename(columns=names), dict(_COLUMNS.values()))
 
 # %% ../../nbs/8_experiments/821_dino_page.ipynb #48043457

@@ -122,6 +122,7 @@ def test_claims_follow_each_models_own_depth():
     cells = pd.DataFrame(lines, columns=["model", "component", "score"])
     cells = cells.assign(**dict.fromkeys(["coverage", "r2", "f1", "cone_correlation"], cells.score))
     cells = cells.assign(error=None, r2_saturated=False, steps=1, k=1, n_atoms=1, kind="topk")
+    cells = pd.concat([cells.assign(seed=seed, recipe="default") for seed in range(3)])
     both = [
         cells.assign(space="activations"),
         cells.assign(space="centroids", cone_correlation=0.9),
@@ -129,10 +130,26 @@ def test_claims_follow_each_models_own_depth():
     others = [both[0].assign(study=name) for name in ("sanity", "family", "sparsity", "expansion")]
     table = pd.concat([pd.concat(both).assign(study="layer"), *others], ignore_index=True)
     result = ConesResult(table, {}, [])
-    assert cone_claims(result)[-1][1:] == ("So in 6 of 6 cases.", True)
+    claim = cone_claims(result)[-1]
+    assert claim.holds is True and "on deep +0.200" in claim.measured
+    assert "on shallow +0.300" in claim.measured and "6 are for the claim" in claim.measured
     assert (
         "0.90 against 0.30 on deep and 0.90 against 0.40 on shallow" in space_finding(result)[0][1]
     )
+
+
+def test_cones_by_both_recipes(subject, tmp_path):
+    small = {"kinds": ["topk"], "sparsities": [0.005], "expansions": [2], "steps": 20, "seeds": 1}
+    small |= {"components": ["mlp"], "out": tmp_path}
+    alone = ca.experiments.cones(*subject, **small)
+    both = ca.experiments.cones(*subject, **small, recipes=["default", "plain"])
+    ours, plain = (both.under(name).of("sanity").explained_variance for name in both.recipes)
+    assert list(ours) == list(alone.of("sanity").explained_variance)
+    assert not set(ours) & set(plain)
+    assert "Plain recipe:" in ca.pages.cones_claims(both).markup
+    assert ">plain<" in ca.pages.cones_table(both, "family").markup
+    assert ">plain<" in ca.pages.cones_nulls(both).markup
+    assert ca.pages.cones_figures(both, "sparsity").markup.count("<figure>") == 4
 
 
 def test_a_saturated_r2_is_marked(subject):

@@ -1,6 +1,7 @@
 """The DINOv2 experiment and its report, on a tiny transformer, and Imagenette's download."""
 
 import json
+import shutil
 import tarfile
 from dataclasses import replace
 from pathlib import Path
@@ -87,11 +88,31 @@ def test_a_trial_with_other_settings_costs_the_cache_nothing(
     pd.testing.assert_frame_equal(again.to_frame(), first.to_frame())
 
 
+def test_both_recipes_stand_side_by_side(run, tiny_vit, photographs, tmp_path):
+    alone, options = run[0], {**TINY, "timed_images": 0, "cache": shutil.copytree(run[1], tmp_path / "c")}
+    both = ca.experiments.dino(tiny_vit, photographs, **options, recipes=["plain", "default"])
+    pd.testing.assert_frame_equal(both.under("default").to_frame(), alone.to_frame())
+    saes = [ca.load(folder) for folder in (tmp_path / "c").glob("saes/cls-centroids-*")]
+    (plain,) = (sae for sae in saes if not sae.recipe.standardise)
+    rows = ca.load(run[1] / "features")["centroids"].split("val")
+    firing = (plain.encode(rows[rows.position == 0]) > 0).float().mean(0)
+    assert len(saes) == 2 and torch.allclose(both.under("plain").firing["cls", "centroids"], firing)
+
+    scores = pd.concat([both.to_frame().assign(seed=seed) for seed in range(3)])
+    is_higher = (scores.space == "centroids") == (scores.recipe == "plain")
+    scores["firing_entropy"] = 0.5 + 0.2 * is_higher + 0.01 * scores.seed
+    parts = {name: part | {"_scores": scores[scores.recipe == name]} for name, part in both._by_recipe.items()}
+    page = ca.pages.dino_summary(replace(both, _by_recipe=parts)).markup
+    (claim,) = (line for line in page.split("<tr>") if "fire more uniformly" in line)
+    assert ">only under the plain recipe<" in claim and "+0.200 (+0.177 to +0.223)" in claim
+
+
 def test_refusals(run, tiny_vit, photographs):
     store, other = run[1] / "features", timm.create_model("test_vit")
     for changes, message in [
         ({"ks": []}, "ks is empty"),
         ({"ks": [99], "features": store}, "k is 99"),
+        ({"recipes": ["theirs"]}, "Unknown recipe"),
         ({"seeds": 0}, "seeds must be"),
         ({"model": timm.create_model("test_resnet")}, "no class token"),
         ({"model": other, "features": store}, "another model"),
@@ -125,7 +146,7 @@ def test_the_report(tiny_vit, photographs, tmp_path):
     )
     assert len(pd.read_csv(tmp_path / "scores.csv")) == 4 and len(metrics["timings"]) == 12
     plain, ours = (f"{run['probe_accuracy']:.1%}" for run in metrics["scores"][:2])
-    assert f"{ours} against {plain} at k = 2. One seed" in page
+    assert f"{ours} against {plain} at k = 2" in page and "It takes three seeds" in page
     assert page.count("data:image/png") == 3 and page.count("data:image/jpeg") == 6 * 11
 
 
