@@ -9,7 +9,8 @@ __all__ = ['Html', 'Report', 'audit_alignment', 'audit_calibration', 'audit_expl
            'bottlenecks_table', 'circuit_claims', 'circuit_layers', 'circuit_neurons', 'circuit_scores',
            'circuit_summary', 'claims', 'cones_claims', 'cones_figures', 'cones_nulls', 'cones_summary', 'cones_table',
            'dino_neighbours', 'dino_summary', 'dino_table', 'figure', 'heading', 'mnist_summary', 'mnist_table',
-           'mnist_walks', 'polygons_figure', 'polygons_summary', 'polygons_table', 'sweep_summary', 'table']
+           'mnist_walks', 'polygons_figure', 'polygons_summary', 'polygons_table', 'sweep_summary', 'table',
+           'families_figure', 'families_summary', 'families_table']
 
 # %% ../nbs/package/02_pages.ipynb #a1293c25
 from typing import TYPE_CHECKING
@@ -47,6 +48,11 @@ from centroid_affinity.experiments.cones_page import (
     cones_table,
 )
 from .experiments.dino_page import dino_neighbours, dino_summary, dino_table
+from centroid_affinity.experiments.families_page import (
+    families_figure,
+    families_summary,
+    families_table,
+)
 from .experiments.mnist_experiment import mnist_summary, mnist_table, mnist_walks
 from .experiments.polygon_figures import polygons_figure
 from .experiments.polygon_page import polygons_summary, polygons_table
@@ -65,6 +71,7 @@ _all_ = [
     "dino_summary", "dino_table", "figure", "heading", "mnist_summary", "mnist_table",
     "mnist_walks", "polygons_figure", "polygons_summary", "polygons_table", "sweep_summary",
     "table",
+    "families_figure", "families_summary", "families_table",
 ]
 # fmt: on
 

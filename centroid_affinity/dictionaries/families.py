@@ -236,6 +236,7 @@ def _own_settings(
 ) -> dict[str, Any]:
     """Those of the settings that were given, each of which belongs to one family."""
     delta = None if delta is None else check_number("delta", delta, zero=True)
+    given: dict[str, tuple[Any, type[SparseAutoencoder]]]
     given = {"delta": (delta, Archetypal), "prefixes": (prefixes, Matryoshka)}
     for name, (value, owner) in given.items():
         if value is not None and not issubclass(family, owner):

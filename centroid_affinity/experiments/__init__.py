@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['BiasResult', 'BottlenecksResult', 'CircuitResult', 'ConesResult', 'DinoResult', 'MnistResult', 'PolygonsResult',
-           'bias', 'bottlenecks', 'circuit', 'code_overlap', 'cones', 'dino', 'mnist', 'polygons']
+           'bias', 'bottlenecks', 'circuit', 'code_overlap', 'cones', 'dino', 'mnist', 'polygons', 'FamiliesResult',
+           'families']
 
 # %% ../../nbs/8_experiments/800_experiments.ipynb #c4bafde7
 from .bias_experiment import BiasResult, bias
@@ -12,6 +13,7 @@ from .bottleneck_experiment import BottlenecksResult, bottlenecks
 from .circuit_experiment import CircuitResult, circuit
 from .cones_experiment import ConesResult, cones
 from .dino_experiment import DinoResult, dino
+from .families_experiment import FamiliesResult, families
 from .mnist_experiment import MnistResult, mnist
 from .overlap import code_overlap
 from .polygon_experiment import PolygonsResult, polygons
@@ -21,6 +23,6 @@ from .polygon_experiment import PolygonsResult, polygons
 _all_ = [
     "BiasResult", "BottlenecksResult", "CircuitResult", "ConesResult", "DinoResult", "MnistResult",
     "PolygonsResult", "bias", "bottlenecks", "circuit", "code_overlap", "cones", "dino", "mnist",
-    "polygons",
+    "polygons", "FamiliesResult", "families",
 ]
 # fmt: on

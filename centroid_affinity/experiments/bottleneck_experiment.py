@@ -154,7 +154,7 @@ def _open_words(
 class BottlenecksResult(Result):
     """The result of `bottlenecks`. `study["joint"]` is one variant's trained model.
 
-    `variants` has each one's scores for every row of `held_out`, whose images are in `data`.
+    `variants` has each one's scores for every row of `held_out`, whose samples are in `data`.
     """
 
     probe_accuracy: float
@@ -169,7 +169,7 @@ class BottlenecksResult(Result):
         return self.variants[variant].cbm
 
     def to_frame(self) -> pd.DataFrame:
-        """Each variant's scores on the held-out images."""
+        """Each variant's scores on the held-out samples."""
         import pandas as pd
 
         return pd.DataFrame([{"variant": k, **t.to_dict()} for k, t in self.variants.items()])
@@ -237,7 +237,7 @@ def bottlenecks(
     seed: int = 0,
     cache: PathLike | None = None,
 ) -> BottlenecksResult:
-    """Train every bottleneck that `concepts` and `words` allow, and score each on held-out images.
+    """Train every bottleneck that `concepts` and `words` allow, and score each on held-out samples.
 
     `model`, `data`, `component`, `transform`, `precision` and `device` are as in `extract`. `space`
     is the "embedding" by default, or the "activations" if a component is named. `concepts` is a

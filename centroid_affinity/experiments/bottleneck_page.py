@@ -144,7 +144,7 @@ _COLUMNS = {
     "concept_auc": ("Concept AUC", ".3f"),
     "concept_f1": ("Concept F1", ".3f"),
     "concepts": ("Concepts", ",.0f"),
-    "active": ("Active per image", ".1f"),
+    "active": ("Active on average", ".1f"),
 }
 _NOTE = "<p><small>{{ text }}</small></p>"
 
@@ -153,10 +153,10 @@ def bottlenecks_summary(result: BottlenecksResult) -> Html:
     """What `result` compared, and the findings."""
     setting = result.setting
     part = " in ".join(filter(None, [setting["component"], setting["model"]]))
-    images = "{training_images:,} for training and {held_out_images:,} held out".format(**setting)
+    counts = "{training_images:,} for training and {held_out_images:,} held out".format(**setting)
     facts = {
         "Features": f"the {setting['space']} of {part}",
-        "Images": f"{images}, in {setting['classes']:,} classes",
+        f"{setting['noun'].capitalize()}s": f"{counts}, in {setting['classes']:,} classes",
     }
     for key in ("concepts", "words"):
         if key in setting:
@@ -198,16 +198,16 @@ def bottlenecks_curves(result: BottlenecksResult) -> Html:
         ax.get_legend().remove()
     lines, names = panels[0].get_legend_handles_labels()
     fig.legend(lines, names, loc="outside lower center", ncols=4, frameon=False)
-    return figure(
-        fig, "Accuracy as each image's predicted concepts are replaced by the given ones."
-    )
+    return figure(fig, "Accuracy as the predicted concepts are replaced by the given ones.")
 
 # %% ../../nbs/8_experiments/841_bottleneck_page.ipynb #9eb0d79d
 _EXAMPLES = """
-<div class="scroll"><table><thead><tr><th class="text">Held-out image</th>
+<div class="scroll"><table><thead><tr><th class="text">Held-out {{ noun }}</th>
 {% for name in variants %}<th class="text">{{ name }}</th>{% endfor %}</tr></thead><tbody>
-{% for image, label, cells in lines %}
+{% for image, text, label, cells in lines %}
 <tr><td class="text">{% if image %}<img src="{{ image }}" width="96" alt="{{ label }}">{% endif %}
+{% if text %}<div class="tex2jax_ignore" style="max-width: 26em; overflow-wrap: anywhere">
+{{ text | truncate(240) }}</div>{% endif %}
 <small style="max-width: 11em; overflow-wrap: anywhere">{{ label }}</small></td>
 {% for right, reasons in cells %}<td class="text">
 {% for reason in reasons %}<div style="text-indent: .8em hanging">{{ reason }}</div>
@@ -231,15 +231,17 @@ def _example_rows(labels: torch.Tensor, seed: int) -> list[int]:
 
 # %% ../../nbs/8_experiments/841_bottleneck_page.ipynb #abffaa2b
 def bottlenecks_examples(result: BottlenecksResult, *, seed: int = 0) -> Html:
-    """Ten held-out images of `result`, drawn by `seed`, with the reasons for each one's class."""
-    rows = result.held_out
+    """Ten held-out samples of `result`, drawn by `seed`, with the reasons for each one's class."""
+    rows, noun = result.held_out, result.setting["noun"]
     shown = [name for name in ("joint", "independent", *WORD_KINDS) if name in result.variants]
     labels, variants = rows.labels, [result.variants[name] for name in shown]
 
-    def line(row: int) -> tuple[str | None, str, list[Any]]:
-        image = embedded(result.data.load(int(rows.sample[row])))
-        return image, rows.classes[labels[row]], [(t.right[row], t.reasons[row]) for t in variants]
+    def line(row: int) -> tuple[str | None, str | None, str, list[Any]]:
+        sample = result.data.load(int(rows.sample[row]))
+        image, text = (None, sample) if noun == "text" else (embedded(sample), None)
+        cells = [(t.right[row], t.reasons[row]) for t in variants]
+        return image, text, rows.classes[labels[row]], cells
 
     lines = [*map(line, _example_rows(labels, seed))]
     names = [VARIANT_NAMES[name] for name in shown]
-    return render(_EXAMPLES, variants=names, lines=lines, has_words="splice" in shown)
+    return render(_EXAMPLES, noun=noun, variants=names, lines=lines, has_words="splice" in shown)

@@ -173,12 +173,13 @@ def _panels(result: ConesResult, height: float, **options: Any) -> tuple[Any, di
 # %% ../../nbs/8_experiments/851_cones_page.ipynb #885f5b5a
 def cones_summary(result: ConesResult) -> Html:
     """The setting to choose for each model in `result`, and centroids against activations."""
-    setting = result.setting
+    setting, counts = (
+        result.setting,
+        "{training_images:,} for training and {held_out_images:,} held out",
+    )
     facts = {
         "Models": ", ".join(result.models),
-        "Images": "{training_images:,} for training and {held_out_images:,} held out".format(
-            **setting
-        ),
+        f"{setting['noun'].capitalize()}s": counts.format(**setting),
         "Concepts": "{concepts:,}, from {concepts_from}".format(**setting),
         "Seeds": f"{setting['seeds']} for each setting; ± is their standard deviation",
         "Recipe": listed(result.recipes),

@@ -22,6 +22,7 @@ from ..core.results import Result
 from ..data.polygons import SHAPES, Polygon
 from ..dictionaries.families import fit_sae
 from ..dictionaries.probes import probe_accuracy
+from ..dictionaries.recipes import checked_recipes
 from ..dictionaries.transcoder import Transcoder, fit_transcoder
 from ..features.small_networks import ACTIVATIONS, polygon_training
 from ..geometry.affinity import Affinity, affinity_map
@@ -91,6 +92,7 @@ class PolygonSettings:
     n_atoms: int
     dictionary_steps: int
     device: torch.device
+    recipes: Sequence[str] = ("default",)
 
 # %% ../../nbs/8_experiments/801_polygon_experiment.ipynb #be3be0d5
 class TrainedNetwork:
@@ -154,14 +156,15 @@ class PolygonRun(TrainedNetwork):
         return self._partition(harden(self.history[0]))
 
     @cached_property
-    def autoencoders(self) -> dict[str, tuple[Tensor, Tensor]]:
-        """In each space, a one-hot autoencoder's atoms, and each point's choice; -1 for none."""
-        found = {}
-        for space, model in (("activations", self.model), ("centroids", self.soft)):
+    def autoencoders(self) -> dict[tuple[str, str], tuple[Tensor, Tensor]]:
+        """By recipe and space, a one-hot SAE's atoms, and each point's choice; -1 for none."""
+        found, models = {}, {"activations": self.model, "centroids": self.soft}
+        options = {"n_atoms": self.settings.n_atoms, "k": 1, **self.training_options()}
+        for recipe, (space, model) in product(self.settings.recipes, models.items()):
             seen, new = (self.last_layer(model, x)[space] for x in (self.train_points, self.points))
-            sae = fit_sae(seen, n_atoms=self.settings.n_atoms, k=1, **self.training_options())
+            sae = fit_sae(seen, recipe=recipe, **options)
             strength, atom = sae.encode(new).max(1)
-            found[space] = sae.atoms, atom.where(strength > 0, -1)
+            found[recipe, space] = sae.atoms, atom.where(strength > 0, -1)
         return found
 
     @cached_property
@@ -247,13 +250,16 @@ def _feature_scores(run: PolygonRun) -> dict[str, float]:
     from sklearn.metrics import homogeneity_score, roc_auc_score, silhouette_score
 
     outside, scores = run.sectors > 0, dict[str, Any]()
-    for space, (directions, atoms) in run.autoencoders.items():
+    for (recipe, space), (directions, atoms) in run.autoencoders.items():
+        end = "" if recipe == run.settings.recipes[0] else f"_{recipe}"
         used = directions[atoms] * (atoms >= 0)[:, None]
         means = torch.stack([used[run.sectors == s].mean(0) for s in run.sectors[outside].unique()])
-        scores[f"{space}_atom_cosine"] = (1 - torch.pdist(F.normalize(means)) ** 2 / 2).mean()
+        scores[f"{space}_atom_cosine{end}"] = (1 - torch.pdist(F.normalize(means)) ** 2 / 2).mean()
         shares = pd.crosstab(atoms.numpy(), outside.numpy(), normalize="columns")
-        scores[f"{space}_atom_purity"] = shares.max(axis=1).sum() / 2
-        scores[f"{space}_atom_sectors"] = homogeneity_score(run.sectors[outside], atoms[outside])
+        scores[f"{space}_atom_purity{end}"] = shares.max(axis=1).sum() / 2
+        scores[f"{space}_atom_sectors{end}"] = homogeneity_score(
+            run.sectors[outside], atoms[outside]
+        )
     for name, number in zip(("earlier", "last"), run.last_two, strict=True):
         scores[f"focus_{name}"] = focus(run.influence[number], run.shape.sectors(run.grid))
         cloud = run.layer_centroids[number][outside].numpy()
@@ -321,6 +327,7 @@ def polygons(
     sharpness: float = 1.0,
     n_atoms: int = 8,
     dictionary_steps: int = 1000,
+    recipes: Sequence[str] = ("default",),
     device: Device = None,
     seed: int = 0,
 ) -> PolygonsResult:
@@ -330,7 +337,8 @@ def polygons(
     neurons. They train for `steps` on the CPU, and are studied on `device`, at new `points`.
     `sharpness` goes to `soften`. Maps have `resolution` points a side, and affinity draws `n`
     samples within `radius` of each. The autoencoders have `n_atoms`. They and the transcoder train
-    for `dictionary_steps`.
+    for `dictionary_steps`. `recipes` trains the autoencoders by the "default" recipe, the "plain"
+    one, or both; the second one's scores then end in `_plain`.
     """
     import pandas as pd
     from tqdm import tqdm
@@ -348,6 +356,7 @@ def polygons(
         check_count("n_atoms", n_atoms),
         check_count("dictionary_steps", dictionary_steps),
         pick_device(device),
+        checked_recipes(recipes),
     )
     all_seeds = range(check_count("seed", seed, 0), seed + check_count("seeds", seeds))
     runs, lines = dict[tuple[str, str], PolygonRun](), []

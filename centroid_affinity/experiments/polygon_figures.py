@@ -152,7 +152,8 @@ def _dictionaries(run: PolygonRun) -> Html:
 
     *panels, right = _panels(3)
     wheel = colormaps["tab10" if run.settings.n_atoms <= 10 else "turbo"].with_extremes(under="0.9")
-    for ax, (space, (_, atoms)) in zip(panels, run.autoencoders.items(), strict=True):
+    for ax, space in zip(panels, ("activations", "centroids"), strict=True):
+        atoms = run.autoencoders[run.settings.recipes[0], space][1]
         scale: dict[str, Any] = {"vmin": -0.5, "vmax": max(10, run.settings.n_atoms) - 0.5}
         ax.scatter(*_xy(run.points), c=atoms.numpy(), cmap=wheel, s=12, lw=0, **scale)
         _over_input(ax, run, f"Atoms of the {space}")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ..core.html import Html, claims, heading, table
-from ..core.results import Claim, judge
+from ..core.results import Claim, across_recipes, gap_over_seeds, judge
 from .polygon_experiment import NEAR, PolygonsResult
 from .polygon_figures import kind_name
 
@@ -29,6 +29,7 @@ class _ClaimRule:
     text: str
     measured: str
     rule: str
+    is_about_saes: bool = False
 
 
 def _judged(claim: _ClaimRule, scores: pd.DataFrame) -> Claim:
@@ -97,6 +98,7 @@ _ON_TOOLS = [
         "{activations_atom_purity:.0%} and {centroids_atom_purity:.0%}. Rule: centroids explain "
         "under half as much, and reach 90%.",
         "centroids_atom_sectors < activations_atom_sectors / 2 and centroids_atom_purity >= 0.9",
+        is_about_saes=True,
     ),
     _ClaimRule(
         "The transcoder's edges differ",
@@ -131,6 +133,25 @@ _ON_TOOLS = [
     ),
 ]
 
+# %% ../../nbs/8_experiments/803_polygon_page.ipynb #510e09a7
+def _judged_by_interval(claim: _ClaimRule, scores: pd.DataFrame) -> Claim:
+    lead = scores.activations_atom_sectors / 2 - scores.centroids_atom_sectors
+    gaps = [gap_over_seeds(m, [0] * len(m)) for m in (lead, scores.centroids_atom_purity - 0.9)]
+    text = f"{_judged(claim, scores).measured} The two are met by {gaps[0].text('.0%')} and "
+    text += f"{gaps[1].text('.0%')}." + " It takes three seeds to judge this." * (len(scores) < 3)
+    holds, fails = all(gap.low > 0 for gap in gaps), any(gap.high < 0 for gap in gaps)
+    return judge(claim.text, text, holds=holds, fails=fails)
+
+
+def _under_recipes(claim: _ClaimRule, scores: pd.DataFrame, recipes: list[str]) -> Claim:
+    if not claim.is_about_saes:
+        return _judged(claim, scores)
+    judged = {}
+    for recipe in recipes:
+        own = {c.removesuffix(f"_{recipe}"): scores[c] for c in scores.filter(like=f"_{recipe}")}
+        judged[recipe] = _judged_by_interval(claim, scores.assign(**own))
+    return across_recipes(judged)
+
 # %% ../../nbs/8_experiments/803_polygon_page.ipynb #8a0ec9c4
 _CLAIMS = _ON_STRUCTURE + _ON_TOOLS
 
@@ -161,7 +182,8 @@ def polygons_summary(result: PolygonsResult) -> Html:
                 "its smooth centroids describe another function. Raise sharpness to keep it."
             )
     top = heading("A network that recognises a polygon", facts, notes=notes)
-    return Html(top.markup + claims(_judged(claim, scores) for claim in _CLAIMS).markup)
+    judged = (_under_recipes(claim, scores, setting["recipes"]) for claim in _CLAIMS)
+    return Html(top.markup + claims(judged).markup)
 
 
 def polygons_table(result: PolygonsResult) -> Html:
