@@ -178,7 +178,7 @@ def recorded_site(dictionary: Dictionary, model: Any, component: str | None = No
     if "component" in source:
         site = _own_site(source, backbone)
     else:
-        site = RecordedSite(tokens=source.get("tokens"), prepend_bos=source.get("prepend_bos"))
+        site = RecordedSite(**{k: source.get(k) for k in ("tokens", "centre_rows", "prepend_bos")})
     is_hook = isinstance(component, str) and _HOOK.fullmatch(component)
     hook = component if is_hook or "component" in source else source.get("hook_name")
     if (head := source.get("hook_head_index")) is not None:
@@ -188,7 +188,7 @@ def recorded_site(dictionary: Dictionary, model: Any, component: str | None = No
         )
     if hook and "component" not in source:
         site = replace(site, tokens=site.tokens or "all")
-        if (processing := source.get("weight_processing")) is not None:
+        if (processing := source.get("weight_processing")) is not None and not site.centre_rows:
             site = replace(site, centre_rows=_is_centred(backbone.model, hook, processing))
     if hook and (is_hook or component is None):
         component, space = _find(backbone, hook)
