@@ -109,13 +109,34 @@ def concept_names(reference: object) -> list[str] | None:
     return getattr(reference, "names", None) if isinstance(reference, Dictionary) else None
 
 # %% ../../nbs/5_cones/503_alignment.ipynb #e6e78d00
+_MOST_REGRESSED = 2048
+
+
+def is_quick_to_regress(n_atoms: int, n_rows: int) -> bool:
+    """Whether the regressions take seconds. If not, a warning says that they are left out."""
+    if min(n_atoms, n_rows) > _MOST_REGRESSED:
+        warn(
+            f"Every R² is left out, as a regression on {n_atoms:,} atoms takes minutes and "
+            "decides no verdict. align and calibrate compute it."
+        )
+    return min(n_atoms, n_rows) <= _MOST_REGRESSED
+
+
 class Reference:
     """A dictionary, or labels, on some rows. With no `bases`, only codes are compared."""
 
     def __init__(
-        self, reference: Any, x: Matrix, bases: Sequence[str], l1: float, device: Device, seed: int
+        self,
+        reference: Any,
+        x: Matrix,
+        bases: Sequence[str],
+        l1: float,
+        device: Device,
+        seed: int,
+        *,
+        quick: bool = False,
     ) -> None:
-        self.rows, self.device = as_rows(x, at_least=2), pick_device(device)
+        self.rows, self.device, self.quick = as_rows(x, at_least=2), pick_device(device), quick
         self.l1, self.seed = check_number("l1", l1, zero=True), check_count("seed", seed, 0)
         if bases or not isinstance(reference, Tensor):
             (check_directions if bases else _check)("reference", reference, self.rows)
@@ -132,7 +153,9 @@ class Reference:
         (check_directions if self.directions else _check)("dictionary", dictionary, self.rows)
         with own_modes(grad=False):
             codes = Codes("dictionary", dictionary, self.rows, self.device)
-            return code_metrics(codes, self.codes, self.seed, *tops), codes.usually_on
+            regressed = not self.quick or is_quick_to_regress(codes.width, len(self.rows))
+            found = code_metrics(codes, self.codes, self.seed, *tops, regressed=regressed)
+        return found, codes.usually_on
 
     def alignment(self, dictionary: Dictionary, basis: str, found: CodeMetrics) -> Alignment:
         """The metrics on directions, joined to those on codes."""

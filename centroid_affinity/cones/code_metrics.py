@@ -17,11 +17,18 @@ import torch
 from torch import Tensor
 
 from .problem import unit_rows
-from .regression import Regressions, Sums, regress, regress_in_place
+from centroid_affinity.cones.regression import (
+    Fit,
+    Regressions,
+    Sums,
+    regress,
+    regress_in_place,
+    without_regressions,
+)
 from ..core.devices import check_memory, generator
 from ..core.dictionary import Dictionary, encoded_batches, placed
 from ..core.errors import InputError
-from ..core.rows import Rows, gathered
+from ..core.rows import Rows, gathered, to_sparse
 
 # %% auto #0
 __all__ = []
@@ -58,7 +65,7 @@ def agreement(
     z: Tensor, y: Tensor, matches: Tensor, k_atoms: int | None, k_concepts: int
 ) -> Tensor:
     """Each row's precision, recall and F1 (Eq. 12). An atom whose match is -1 names nothing."""
-    row, atom = (_top_mask(z, k_atoms) & (matches >= 0)).nonzero(as_tuple=True)
+    row, atom = to_sparse(_top_mask(z, k_atoms) & (matches >= 0)).indices()
     named, true = torch.zeros_like(y, dtype=torch.bool), _top_mask(y.nan_to_num(), k_concepts)
     named[row, matches[atom]] = True
     named &= ~y.isnan()  # to name a concept whose label is unknown is neither right nor wrong
@@ -90,7 +97,7 @@ class _Entries:
 
     def add(self, codes: Tensor) -> bool:
         """Keep the next rows, and say whether they fitted."""
-        (row, column), start = codes.nonzero().T, int(self.starts[self.done])
+        (row, column), start = to_sparse(codes).indices(), int(self.starts[self.done])
         if (end := start + len(row)) > _KEPT:
             return False
         self.values[start:end], self.columns[start:end] = codes[row, column], column
@@ -160,20 +167,13 @@ def _alike(y: Codes) -> Iterator[tuple[Tensor, Tensor]]:
             yield known, (kind == number).nonzero()[:, 0]
 
 
-def _regressions(z: Codes, y: Codes, known: Tensor, columns: Tensor, seed: int) -> Regressions:
+def _regressions(
+    z: Codes, y: Codes, known: Tensor, columns: Tensor, seed: int, regressed: bool
+) -> Regressions:
     group = z.rows.group
     units, unit = (z.rows.sample if group is None else group).unique(return_inverse=True)
     fold_of = (torch.randperm(len(units), generator=generator(seed)) % 5)[unit].where(known, -1)
     n, n_live, basis = int(known.sum()), int(z.varies.sum()), None
-    check_memory(
-        12 * n_live * ((n_live if n > _MANY else 2 * n) + y.width),
-        z.device,
-        f"Comparing {n_live:,} live atoms with {y.width:,} concepts on {n:,} rows",
-        f"Use fewer atoms, or at most {_MANY:,} rows.",
-    )
-    if n < n_live and n <= _MANY:
-        # A rotation changes neither regression, and the codes span at most a direction per row.
-        basis = torch.linalg.qr(z.at(known.nonzero()[:, 0])[:, z.varies].double().T).Q
 
     def batches(number: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         for index in _pieces((fold_of == number).nonzero()[:, 0], z.width + y.width):
@@ -181,8 +181,19 @@ def _regressions(z: Codes, y: Codes, known: Tensor, columns: Tensor, seed: int) 
             yield live if basis is None else live.double() @ basis, y.at(index)[:, columns]
 
     folds = [partial(batches, number) for number in fold_of[known].unique()]
+    if not regressed:
+        return without_regressions(folds)
+    check_memory(
+        12 * n_live * ((n_live if n > _MANY else 2 * n) + y.width),
+        z.device,
+        f"Comparing {n_live:,} live atoms with {y.width:,} concepts on {n:,} rows",
+        f"Use fewer atoms, or at most {_MANY:,} rows.",
+    )
     if min(n, n_live) > _MANY:
         return regress_in_place(folds, n_live, len(columns), z.device)
+    if n < n_live:
+        # A rotation changes neither regression, and the codes span at most a direction per row.
+        basis = torch.linalg.qr(z.at(known.nonzero()[:, 0])[:, z.varies].double().T).Q
     return regress([reduce(operator.add, starmap(Sums.of, fold())) for fold in folds], basis)
 
 # %% ../../nbs/5_cones/502_code_metrics.ipynb #7975f801
@@ -195,31 +206,33 @@ class CodeMetrics:
     concept_r2: Tensor
 
 
-def _regressed(z: Codes, y: Codes, seed: int) -> tuple[Tensor, Tensor, dict[str, float]]:
-    """The correlations, each concept's held-out R², and both R² of all the concepts together."""
+def _fitted(z: Codes, y: Codes, seed: int, regressed: bool) -> tuple[Tensor, Fit]:
+    """The correlations, and the fit of all the concepts together."""
     correlations = torch.zeros(z.width, y.width, device=z.device)
     total, error = torch.zeros(2, y.width, dtype=torch.float64, device=z.device)
     explained, live = 0.0, z.varies.nonzero()
     for known, columns in _alike(y):
-        fit, place = _regressions(z, y, known, columns, seed), columns.to(z.device)
+        fit, place = _regressions(z, y, known, columns, seed, regressed), columns.to(z.device)
         scaled = (fit.zy / fit.zz[:, None].sqrt()).div_(fit.yy.sqrt())
         correlations[live, place] = scaled.float().nan_to_num_(0, 0, 0)
-        total[place], error[place], explained = (
-            fit.yy,
-            fit.held_out_error,
-            explained + fit.explained,
-        )
-    scores = {"r2_held_out": float(1 - error.sum() / total.sum())}
-    scores["r2"] = min(explained / float(total.sum()), 1.0)
-    by_concept = (1 - error / total).masked_fill(~y.varies, torch.nan)
-    return correlations.mul_(y.varies).clamp_(-1, 1), by_concept, scores
+        total[place], error[place] = fit.yy, fit.held_out_error
+        explained += fit.explained
+    return correlations.mul_(y.varies).clamp_(-1, 1), Fit(total, explained, error)
 
 
 def code_metrics(
-    z: Codes, y: Codes, seed: int, top_atoms: int | None = None, top_concepts: int | None = None
+    z: Codes,
+    y: Codes,
+    seed: int,
+    top_atoms: int | None = None,
+    top_concepts: int | None = None,
+    *,
+    regressed: bool = True,
 ) -> CodeMetrics:
     """Compare a dictionary's codes `z` with a reference's, `y`."""
-    (correlations, by_concept, scores), live, n = _regressed(z, y, seed), z.varies, len(z.rows)
+    (correlations, fit), live, n = _fitted(z, y, seed, regressed), z.varies, len(z.rows)
+    scores = {"r2_held_out": fit.r2_held_out, "r2": fit.r2}
+    by_concept = fit.concept_r2.masked_fill(~y.varies, torch.nan)
     strength, matches = correlations.abs().max(1)
     matches[~live] = -1
     hits = (

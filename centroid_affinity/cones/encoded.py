@@ -17,7 +17,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .regression import gcv
+from .regression import ridge_coefficients
 from ..core.rows import Rows
 
 if TYPE_CHECKING:
@@ -196,16 +196,11 @@ def ridge_weights(x: Array, y: Array, side: Side, *, one_penalty: bool = False) 
     """The `[width, targets]` weights that predict `y` from `x` within the side's strata."""
     x, y = side.centred(x), side.centred(y)
     values, axes = _principal_axes(x)
-    if not len(values):
-        return np.zeros((x.shape[1], y.shape[1]))
-    rotated, penalties = axes.T @ (x.T @ y), values.mean() * np.logspace(-6, 4, 41)
-    kept, total = values / (values + penalties[:, None]), np.square(y).sum(0)
-    error = total - (kept * (2 - kept)) @ (np.square(rotated) / values[:, None])
-    freedom = kept.sum(1, keepdims=True)
+    spectrum, rotated, yy = map(torch.from_numpy, (values, axes.T @ (x.T @ y), (y * y).sum(0)))
     n = len(x) - int(side.strata.max())  # each stratum's mean has used up a sample
-    score = gcv(torch.tensor(error), torch.tensor(freedom), n, torch.tensor(total)).numpy()
-    best = (score.sum(1, keepdims=True) if one_penalty else score).argmin(0)
-    weights: Array = axes @ (rotated / (values[:, None] + penalties[best]))
+    weights: Array = (
+        axes @ ridge_coefficients(spectrum, rotated, yy, n, one_penalty=one_penalty).numpy()
+    )
     return weights
 
 # %% ../../nbs/5_cones/506_encoded.ipynb #809f9915

@@ -76,6 +76,19 @@ def unit_pair(
     where, dtype = pick_device(device), torch.promote_types(d.dtype, v.dtype)
     return unit_rows(d.to(where, dtype)), unit_rows(v.to(where, dtype))
 
+# %% ../../nbs/5_cones/501_problem.ipynb #6400a1b9
+_AT_ONCE = 2**25  # weights
+
+
+def _in_turns(
+    d: Tensor, v: Tensor, l1: float, tolerance: float, limit: int | None
+) -> tuple[Tensor, int]:
+    alpha, unfinished, size = v.new_empty(len(v), len(d)), 0, max(1, _AT_ONCE // len(d))
+    for weights, targets in zip(alpha.split(size), v.split(size), strict=True):
+        weights[:], left = solve(d, targets, l1, tolerance, limit)
+        unfinished += left
+    return alpha, unfinished
+
 # %% ../../nbs/5_cones/501_problem.ipynb #d0d37aa3
 def cone_fit(
     atoms: Dictionary | Matrix,
@@ -102,7 +115,7 @@ def cone_fit(
     limit = None if max_iterations is None else check_count("max_iterations", max_iterations)
     keep_freed_memory()
     with own_modes(grad=False):
-        alpha, unfinished = solve(d, v, l1, tolerance, limit)
+        alpha, unfinished = _in_turns(d, v, l1, tolerance, limit)
         alpha[:, d.norm(dim=1) == 0] = 0
         rebuilt = affine(alpha, d.T)
     if unfinished:
@@ -110,6 +123,9 @@ def cone_fit(
             f"cone_fit did not converge for {unfinished} of {len(v)} targets, so their results "
             f"are approximate. Raise {'max_iterations' if limit else 'tolerance'} or l1."
         )
-    residual, support = (v - rebuilt).norm(dim=1), (alpha > 0).sum(1)
+    residual, support = (
+        (v - rebuilt).norm(dim=1),
+        torch.cat([(part > 0).sum(1) for part in alpha.split(256)]),
+    )
     coverage = rebuilt.square().sum(1).mean().item()
     return ConeFit(alpha.to(home), residual.to(home), support.to(home), coverage, not unfinished)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..core.devices import generator
+from ..core.rows import to_sparse
 
 # %% auto #0
 __all__ = []
@@ -21,7 +22,7 @@ __all__ = []
 def transposed(z: Tensor) -> Tensor:
     """`z.T`, in the form that multiplies fastest."""
     is_sparse = not z.is_cuda and z.count_nonzero() < 0.03 * z.numel()
-    return z.T.to_sparse() if is_sparse else z.T
+    return to_sparse(z).t().coalesce() if is_sparse else z.T
 
 
 @dataclass(frozen=True)
@@ -68,31 +69,38 @@ def _explained(zz: Tensor, zy: Tensor) -> float:
     values, _, rotated = _spectrum(zz, zy)
     return float((rotated.square().sum(1) / values).sum())
 
-# %% ../../nbs/5_cones/510_regression.ipynb #9fd027cc
+# %% ../../nbs/5_cones/510_regression.ipynb #6409005c
 def gcv(error: Tensor, freedom: Tensor, n: int, total: Tensor) -> Tensor:
     """The criterion, from a fit's squared error and its degrees of freedom."""
     # Counting each degree of freedom 1.2 times keeps the criterion from choosing to interpolate.
     return error.clamp(min=1e-12 * total) / (n - 1 - 1.2 * freedom).clamp(min=1e-9).square()
 
 
+def ridge_coefficients(
+    values: Tensor, rotated: Tensor, yy: Tensor, n: int, *, one_penalty: bool
+) -> Tensor:
+    """Ridge weights in the basis of the eigenvectors, at each target's best penalty or at one.
+
+    `values` are the eigenvalues of z zᵀ, and `rotated` is z yᵀ in their basis.
+    """
+    penalties = values.mean() * torch.logspace(-6, 4, 41, dtype=values.dtype).to(values)
+    kept = values / (values + penalties[:, None])
+    error = yy - (kept * (2 - kept)) @ (rotated.square() / values[:, None])
+    score = gcv(error, kept.sum(1, keepdim=True), n, yy)
+    best = (score.sum(1, keepdim=True) if one_penalty else score).argmin(0)
+    return rotated / (values[:, None] + penalties[best])
+
+
 def _ridge(train: Sums) -> Tensor:
     zz, zy, yy = train.about(train)
     values, vectors, rotated = _spectrum(zz, zy)
-    if not len(values):
-        return torch.zeros_like(zy)
-    penalties = values.mean() * torch.logspace(-6, 4, 41).to(values)
-    kept = values / (values + penalties[:, None])
-    error = yy.sum() - (kept * (2 - kept)) @ (rotated.square().sum(1) / values)
-    penalty = penalties[gcv(error, kept.sum(1), train.n, yy.sum()).argmin()]
-    return vectors @ (rotated / (values + penalty)[:, None])
+    return vectors @ ridge_coefficients(values, rotated, yy, train.n, one_penalty=True)
 
-
+# %% ../../nbs/5_cones/510_regression.ipynb #9fd027cc
 @dataclass(frozen=True)
-class Regressions:
-    """The centred sums of z², z yᵀ and y², and what the two regressions make of y."""
+class Fit:
+    """The centred sums of y², and what the two regressions make of them."""
 
-    zz: Tensor
-    zy: Tensor
     yy: Tensor
     explained: float
     held_out_error: Tensor
@@ -110,6 +118,14 @@ class Regressions:
         return 1 - self.held_out_error / self.yy
 
 
+@dataclass(frozen=True)
+class Regressions(Fit):
+    """A fit, with the centred sums of z² and z yᵀ that correlations need."""
+
+    zz: Tensor
+    zy: Tensor
+
+
 def _fold_error(fold: Sums, train: Sums) -> Tensor:
     weights, (zz, zy, yy) = _ridge(train), fold.about(train)
     return yy + (weights * (zz @ weights - 2 * zy)).sum(0)
@@ -121,7 +137,7 @@ def regress(folds: Sequence[Sums], basis: Tensor | None = None) -> Regressions:
     zz, zy, yy = total.about(total)
     errors = [_fold_error(f, total - f) if len(folds) > 1 else yy * torch.nan for f in folds]
     own = (zz.diagonal(), zy) if basis is None else (((basis @ zz) * basis).sum(1), basis @ zy)
-    return Regressions(*own, yy, _explained(zz, zy), torch.stack(errors).sum(0))
+    return Regressions(yy, _explained(zz, zy), torch.stack(errors).sum(0), *own)
 
 # %% ../../nbs/5_cones/510_regression.ipynb #6a197aa0
 Fold: TypeAlias = Callable[[], Iterable[tuple[Tensor, Tensor]]]  # gives batches of z and y
@@ -209,4 +225,16 @@ def regress_in_place(
     del work, cross
     zy = totals.centred(totals.zy, totals.y, totals.zy)
     explained = _whiten(totals.factor(1e-9 * zz, totals.zz), zy).square_().sum()
-    return Regressions(zz, zy, yy, float(explained), error)
+    return Regressions(yy, float(explained), error, zz, zy)
+
+# %% ../../nbs/5_cones/510_regression.ipynb #827c5bd6
+def without_regressions(folds: Sequence[Fold]) -> Regressions:
+    """The sums that correlations need, with NaN for the rest."""
+    n, totals = 0, list[Tensor]()
+    for z, y in (batch for fold in folds for batch in fold()):
+        zt, y, ones = transposed(z).double(), y.double(), y.new_ones(len(y), 1).double()
+        sums = [zt @ ones, (zt * zt) @ ones, zt @ y, y.sum(0), y.square().sum(0)]
+        n, totals = n + len(z), [*map(torch.add, totals, sums)] if totals else sums
+    z, zz, zy, y, yy = totals
+    yy = yy - y.square() / n
+    return Regressions(yy, torch.nan, yy * torch.nan, (zz - z.square() / n)[:, 0], zy - z * y / n)

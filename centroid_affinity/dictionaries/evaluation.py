@@ -24,7 +24,7 @@ from centroid_affinity.core.dictionary import (
     placed,
     refuse_transcoder,
 )
-from ..core.errors import InputError, InputTypeError, as_tensor
+from ..core.errors import InputError, InputTypeError, as_tensor, check_choice
 from ..core.results import Result
 from ..core.rows import Matrix, Rows, as_rows, gathered, moments
 
@@ -70,7 +70,7 @@ def evaluate(dictionary: Dictionary, x: Matrix, *, device: Device = None) -> Eva
         with own_modes(grad=False):
             rebuilt = dictionary.reconstruct_batch(batch, codes)
         error += (rebuilt - batch).double().square().sum().item()
-        uses += (codes > 0).sum(0).cpu()
+        uses += (codes > 0).sum(0, dtype=torch.int32).cpu()
     nats = float(torch.special.entr(uses / uses.sum().clamp(min=1)).sum())
     return Evaluation(
         explained_variance=1 - error / spread,
@@ -96,20 +96,41 @@ def as_indices(argument: str, values: Any, n: int) -> Tensor:
         raise InputError(f"{argument} must be one or more whole numbers from 0 to {n - 1}.")
     return chosen.long()
 
+# %% ../../nbs/4_dictionaries/410_evaluation.ipynb #86b004df
+def _pooled_sparse(rows: Rows, codes: Tensor, how: str) -> Tensor:
+    _, sample, counts = rows.sample.to(codes.device).unique(return_inverse=True, return_counts=True)
+    (row, atom), width = codes.indices(), codes.shape[1]
+    cells, cell = (sample[row] * width + atom).unique(return_inverse=True)
+    values = codes.values() / (counts[sample[row]] if how == "mean" else 1)
+    pooled = values.new_zeros(len(cells))
+    pooled.scatter_reduce_(0, cell, values, "amax" if how == "max" else "sum")
+    places = torch.stack([cells // width, cells % width])
+    return torch.sparse_coo_tensor(
+        places, pooled, (len(counts), width), check_invariants=False, is_coalesced=True
+    )
+
 # %% ../../nbs/4_dictionaries/410_evaluation.ipynb #5ced6c34
 def pooled_codes(
-    dictionary: Dictionary, x: Matrix, how: str = "mean", *, device: Device = None
+    dictionary: Dictionary,
+    x: Matrix,
+    how: str = "mean",
+    *,
+    sparse: bool = False,
+    device: Device = None,
 ) -> Tensor:
     """Each sample's codes under `dictionary`, pooled over its rows in `x`.
 
     `how` is "mean", "max" or "sum". The result is `[samples, atoms]`, in the order of
-    `x.sample.unique()`. `device` is where the codes are computed, by default a GPU if there is one.
+    `x.sample.unique()`; with `sparse`, a sparse COO tensor. `device` is where the codes are
+    computed, by default a GPU if there is one.
     """
+    check_choice("pooling", how, ["mean", "max", "sum"])
     check_dictionary("dictionary", dictionary)
     dictionary, rows = placed(dictionary, device), as_rows(x, at_least=1)
     check_rows(dictionary, rows)
     parts: list[Rows] = [rows[part] for part in whole_samples(rows)]
-    pooled = (part.pool(dictionary.encode(part.tensor()), how) for part in parts)
+    pool = _pooled_sparse if sparse else Rows.pool
+    pooled = (pool(part, dictionary.encode(part.tensor(), sparse=sparse), how) for part in parts)
     return gathered(pooled, len(rows.sample.unique()))
 
 # %% ../../nbs/4_dictionaries/410_evaluation.ipynb #e0e55ccd

@@ -25,7 +25,15 @@ from centroid_affinity.core.dictionary import (
     placed,
 )
 from ..core.errors import InputError, as_labels, check_finite, some, warn
-from ..core.rows import MAX_LABEL, Matrix, Rows, as_rows, by_label, gathered
+from centroid_affinity.core.rows import (
+    MAX_LABEL,
+    Matrix,
+    Rows,
+    as_rows,
+    by_label,
+    gathered,
+    to_sparse,
+)
 from ..data.classes import plain_name
 
 # %% auto #0
@@ -89,7 +97,7 @@ def as_csr(codes: Tensor) -> Any:
     """Dense or sparse `codes` as a SciPy sparse array."""
     from scipy.sparse import csr_array
 
-    entries = codes.detach().to_sparse().cpu().coalesce()
+    entries = (codes if codes.is_sparse else to_sparse(codes)).detach().cpu().coalesce()
     places = tuple(entries.indices().int().numpy())
     return csr_array((entries.values().float().numpy(), places), shape=entries.shape)
 

@@ -138,7 +138,9 @@ def test_untrained_dictionaries_find_nothing_by_row(null):
         w = World(seed, "images")
         labels = w.blobs(12) > 0.5
         w.x[:, :12] += 3 * labels
-        untrained = ca.null_dictionary(w.rows().split("train"), null, n_atoms=32, k=3, seed=9 + seed)
+        untrained = ca.null_dictionary(
+            w.rows().split("train"), null, n_atoms=32, k=3, seed=9 + seed
+        )
         tables.append(ca.calibrate(untrained, labels, w.rows(), per_concept=True))
     every = pd.concat(tables)
     assert every.encoded.all() and every.found.sum() <= 1

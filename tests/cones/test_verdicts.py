@@ -10,7 +10,14 @@ from scipy.stats import binom, kstest
 
 import centroid_affinity as ca
 from centroid_affinity.cones.encoded import Labelled, discoveries
-from centroid_affinity.cones.found import ConceptTests, against_nulls
+from centroid_affinity.cones.found import (
+    Choice,
+    ConceptTests,
+    against_nulls,
+    null_scores,
+    verdict_table,
+)
+from centroid_affinity.cones.nulls import NULLS, Nulls
 from centroid_affinity.core.rows import Samples, as_rows
 
 
@@ -244,3 +251,39 @@ def test_a_table_is_joined_to_both_splits():
     pair["label"] = table["painted dot"].to_numpy()[test.sample]
     within = pair - pair.groupby(by_class).transform("mean")
     assert line.correlation == pytest.approx(within.corr().iloc[0, 1], abs=1e-5)
+
+
+@pytest.mark.parametrize("null", ["isotropic", "covariance", "rows"])
+def test_a_draw_of_a_null_is_neither_better_nor_worse_than_that_null(null):
+    """The draws share their products. Dictionaries that share none must rank evenly among them."""
+    better, worse = [], []
+    for seed in range(3):
+        x, present, _ = mixtures(seed, n=1000)
+        labels = present[:, :24].double().numpy()
+        halves = [Labelled(as_rows(x[i::2]), labels[i::2], np.zeros(500, int)) for i in (0, 1)]
+        tests = ConceptTests(*halves, [*map(str, range(24))], torch.device("cpu"), seed)
+        draws = null_scores(tests, Nulls(halves[0].rows, tests.device), (64, 3))
+        for other in range(100, 120):
+            choice = tests.choose(ca.null_dictionary(x[::2], null, n_atoms=64, k=3, seed=other))
+            alone = draws[[NULLS.index(null)]]
+            better.append(against_nulls(choice.scores, alone)[0][0])
+            worse.append(against_nulls(choice.scores, alone)[1][0])
+    for p in map(np.array, (better, worse)):
+        assert 0.02 < (p <= 0.05).mean() < 0.08
+        assert rarely(sum(discoveries(line).any() for line in p), len(p))
+
+
+def test_worse_is_rarely_said_of_a_dictionary_that_is_as_good_as_every_null():
+    draw, said, power = np.random.default_rng(0), [], []
+    encoded = pd.DataFrame({"encoded": pd.array([True] * 30), "reason": ""})
+    for _ in range(150):
+        shape, scale = draw.uniform(1, 9, 30), draw.uniform(0.002, 0.02, 30)
+        scores = 0.7 - draw.gamma(shape, scale, (3, 40, 2, 30))  # with a long tail of poor draws
+        for results, handicap in ((said, 0), (power, 0.5)):
+            choice = Choice(
+                np.zeros((30, 5), int), np.ones((30, 5)), scores[0, 0] - handicap, (9, 1)
+            )
+            results.append(
+                verdict_table(encoded, choice, scores[:, 1:]).verdict.str.contains("worse")
+            )
+    assert rarely(np.any(said, axis=1).sum(), len(said)) and np.mean(power) > 0.95
