@@ -37,16 +37,21 @@ from ..features.store import open_store
 __all__ = []
 
 # %% ../../nbs/benchmarks/07_scale.ipynb #d42a295a
-def _with_peak(work: Callable[[], object], device: torch.device) -> tuple[float, float]:
-    """The seconds that `work` takes, and the process's peak working memory in MB."""
+def working_memory() -> int:
+    """The bytes that this process holds, without the files that it has mapped."""
     import psutil
 
-    process, done, sizes = psutil.Process(), threading.Event(), [0]
+    memory = psutil.Process().memory_info()
+    return int(memory.rss - getattr(memory, "shared", 0))
+
+
+def _with_peak(work: Callable[[], object], device: torch.device) -> tuple[float, float]:
+    """The seconds that `work` takes, and the process's peak working memory in MB."""
+    done, sizes = threading.Event(), [0]
 
     def watch() -> None:
         while not done.wait(0.01):
-            memory = process.memory_info()
-            sizes[0] = max(sizes[0], memory.rss - getattr(memory, "shared", 0))
+            sizes[0] = max(sizes[0], working_memory())
 
     threading.Thread(target=watch, daemon=True).start()
     try:
@@ -55,7 +60,8 @@ def _with_peak(work: Callable[[], object], device: torch.device) -> tuple[float,
         done.set()
 
 
-def _apart(work: Callable[..., Any], *arguments: Any) -> Any:
+def in_own_process(work: Callable[..., Any], *arguments: Any) -> Any:
+    """The result of `work` on these `arguments`, in a fresh process."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(work, *arguments).result()
 
@@ -119,7 +125,9 @@ def scaling(bench: Bench) -> list[Line]:
     with tempfile.TemporaryDirectory() as folder:
         for name in ["extract", *others]:
             runs = [
-                _apart(_limited, name, _Tokens(n, width), Path(folder, str(n)), bench.device)
+                in_own_process(
+                    _limited, name, _Tokens(n, width), Path(folder, str(n)), bench.device
+                )
                 for n in [images, 10 * images] * (1 if bench.small else 3)
             ]
             times, peaks = zip(*runs, strict=True)
@@ -153,4 +161,4 @@ def _largest(small: bool, device: torch.device) -> Line:
 
 def largest_alignment(bench: Bench) -> list[Line]:
     """`align` at the cones paper's largest size, unless `bench` is small."""
-    return [_apart(_largest, bench.small, bench.device)]
+    return [in_own_process(_largest, bench.small, bench.device)]

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import torch
 
@@ -31,11 +32,15 @@ class Stopwatch:
     """The `seconds` that were spent inside `with stopwatch(stage)`, by stage."""
 
     seconds: dict[str, float] = field(default_factory=dict)
+    running: ClassVar[str | None] = None  # the innermost stage, for a thread that watches memory
 
     @contextmanager
     def __call__(self, stage: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
+        start, outer, Stopwatch.running = time.perf_counter(), Stopwatch.running, stage
+        try:
+            yield
+        finally:
+            Stopwatch.running = outer
         self.seconds[stage] = self.seconds.get(stage, 0) + time.perf_counter() - start
 
 # %% ../../nbs/0_core/011_timing.ipynb #d256e213

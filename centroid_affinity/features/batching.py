@@ -124,6 +124,11 @@ def _seed_generators(seed: int, sample: int) -> None:
     np.random.seed(own % 2**32)
 
 
+def _two_cuts(ids: Tensor) -> list[Tensor]:
+    lengths = min(16, (len(ids) + 1) // 2), min(32, len(ids))
+    return [torch.cat([ids[: n - 1], ids[-1:]]) for n in lengths]
+
+
 def _stacked(data: Data, samples: Sequence[int], batch: list[Tensor]) -> Tensor:
     for sample, x in zip(samples, batch, strict=True):
         if x.shape != batch[0].shape:
@@ -132,6 +137,11 @@ def _stacked(data: Data, samples: Sequence[int], batch: list[Tensor]) -> Tensor:
                 f"those before it {list(batch[0].shape)}. Pass a transform that gives one size."
             )
     return torch.stack(batch)
+
+
+def spread_over(data: Data, n: int) -> list[int]:
+    """Up to `n` samples from all over `data`, which is often sorted by class."""
+    return sorted(set(torch.linspace(0, len(data.samples) - 1, n).long().tolist()))
 
 
 def in_runs(samples: Sequence[int], size: int) -> list[Sequence[int]]:
@@ -187,9 +197,7 @@ class Inputs:
         first = range(len(self.data.samples))[:8]
         return all(len({fingerprint(self.batch([n])) for _ in range(2)}) == 1 for n in first)
 
-    def batches(
-        self, samples: Sequence[int], size: int
-    ) -> Iterator[tuple[Sequence[int], ModelInput]]:
+    def batches(self, samples: Sequence[int], size: int) -> Iterator[tuple[Any, ModelInput]]:
         """`samples` in batches of `size`, each with its samples."""
         return ((chosen, self.batch(chosen)) for chosen in in_runs(samples, size))
 
@@ -197,11 +205,7 @@ class Inputs:
         """A batch to measure the model on. Of texts, it has a shorter and a longer one."""
         if not self.texts:
             return self.batch(range(len(self.data.samples))[:2])
-        longest = max(self.texts, key=len)
-        lengths = min(16, (len(longest) + 1) // 2), min(32, len(longest))
-        return text_batch(
-            [torch.cat([longest[: n - 1], longest[-1:]]) for n in lengths], self.config
-        )
+        return text_batch(_two_cuts(max(self.texts, key=len)), self.config)
 
 # %% ../../nbs/3_features/304_batching.ipynb #51fb8183
 def inputs_for(

@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import copy
-import re
 import sys
 import tempfile
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -28,17 +27,14 @@ from centroid_affinity.core.errors import (
     some,
     warn,
 )
-from ..core.files import PathLike, check_overwrite, fingerprint, make_folder
+from ..core.files import PathLike, check_overwrite, make_folder
 from ..core.processes import ProcessGroup, current_process_group
 from ..core.rows import keep_freed_memory
-from ..data.sources import Data, open_data
-from centroid_affinity.features.backbones import (
-    Transform,
-    open_backbone,
-    weights_fingerprint,
-)
-from .batching import Inputs, in_runs, inputs_for
+from ..data.sources import open_data
+from .backbones import Transform, open_backbone
+from .batching import Inputs, in_runs, inputs_for, spread_over
 from .gradients import Decision, target_columns
+from .identity import identified, input_hashes, place_in, table_sources
 from .logits import check_order, class_outputs
 from centroid_affinity.features.precision import (
     ROUNDING_LIMIT,
@@ -54,20 +50,10 @@ from centroid_affinity.features.reader import (
     survey_of,
 )
 from .sharpness import check_sharpness
-from .store import Features, packed_texts, samples_in
+from .store import Features, packed_texts
 from .tokens import Block, TokenChoice
 from .workers import ahead, worker_count
-from centroid_affinity.features.writing import (
-    Batch,
-    Identity,
-    Work,
-    class_of_each,
-    has_input_hashes,
-    obstacle,
-    sample_fields,
-    sketch,
-    stored,
-)
+from .writing import Batch, Work, has_input_hashes, sketch, stored
 from ..geometry.component import ModelInput, borrowed, main_tensor, weight_of
 
 # %% auto #0
@@ -94,6 +80,10 @@ class Request:
     centre_rows: bool = False
     prepend_bos: bool = False
 
+    def centres(self, space: str) -> bool:
+        """Whether the rows of `space` lose their own mean."""
+        return self.centre_rows and space in ("inputs", "activations")
+
 
 def on_device(model: nn.Module, device: torch.device) -> nn.Module:
     """`model`, or a copy of it on `device`: the user's own stays where it is."""
@@ -108,126 +98,6 @@ def _uncompiled() -> AbstractContextManager[Any]:
     # no part can be compiled.
     is_possible = "torch._dynamo" in sys.modules
     return torch.compiler.set_stance("force_eager") if is_possible else nullcontext()
-
-# %% ../../nbs/3_features/301_extraction.ipynb #23170d32
-def _spread(data: Data, n: int) -> list[int]:
-    return sorted(set(torch.linspace(0, len(data.samples) - 1, n).long().tolist()))
-
-
-def _inputs_key(job: Extraction, has_hashes: bool) -> list[str]:
-    data, inputs = job.data, job.inputs
-    if inputs.texts:
-        return [fingerprint(*inputs.texts)]
-    if job.request.transform is None:
-        own = None if torch.is_tensor(data.load(0)) else job.backbone.preprocessing()
-        return [data.digest, repr(own)]
-    if has_hashes:
-        return [data.digest, fingerprint(inputs.batch(_spread(data, 16)))]
-    batches = in_runs(range(len(data.samples)), 64)
-    return [*ahead(lambda chosen: fingerprint(inputs.batch(chosen)), batches, _workers(job, 1))]
-
-
-def _hashes(x: ModelInput) -> list[int]:
-    return [int(fingerprint(sample)[:15], 16) for sample in main_tensor(x, "x")]
-
-
-def _input_hashes(job: Extraction, known: dict[int, int], samples: list[int]) -> list[int]:
-    batches = in_runs([sample for sample in samples if sample not in known], _batch_size(job))
-    workers = _workers(job, 1) if batches else 0
-    found = ahead(lambda chosen: _hashes(job.inputs.batch(chosen)), batches, workers)
-    for chosen, hashes in zip(batches, found, strict=True):
-        known.update(zip(chosen, hashes, strict=True))
-    return [known[sample] for sample in samples]
-
-# %% ../../nbs/3_features/301_extraction.ipynb #9572c880
-def _layers(model: nn.Module) -> str:
-    return re.sub(r"0x[0-9a-f]+", "", repr(model))
-
-
-def _parts(job: Extraction, has_hashes: bool) -> dict[str, Any]:
-    """What the rows depend on, beyond the list of samples and what the tables say of themselves."""
-    choice = job.request.choice
-    return {
-        "layers": _layers(job.net),
-        "inputs": _inputs_key(job, has_hashes),
-        "thinning": [choice.per_sample, choice.seed] if choice.per_sample else None,
-        "direction": job.direction,
-    }
-
-
-def _key(parts: Mapping[str, Any], *samples: Any) -> str:
-    layers, inputs, thinning, direction = parts.values()
-    return fingerprint(layers, inputs, *samples, thinning, direction)
-
-# %% ../../nbs/3_features/301_extraction.ipynb #8a55da3a
-def _is_centred(request: Request, space: str) -> bool:
-    return request.centre_rows and space in ("inputs", "activations")
-
-
-def _options(job: Extraction, space: str) -> dict[str, Any]:
-    """The settings that only some stores have, as far as they bear on `space`."""
-    request, decision, options = job.request, job.reader.decision, dict[str, Any]()
-    if request.prepend_bos:
-        options["prepend_bos"] = True
-    if _is_centred(request, space):
-        options["centre_rows"] = True
-    if decision and space in ("gradients", "logits"):
-        head = decision.head
-        mark = None if head is None else fingerprint(_layers(head), weights_fingerprint(head))
-        columns = decision.outputs and fingerprint(decision.outputs.columns)[:8]
-        options |= {"classes": decision.classes, "head": mark, "outputs": columns}
-    if decision and space == "gradients":
-        is_rule = decision.targets is None or request.target == "true"
-        options["target"] = request.target if is_rule else "class"
-        if decision.targets is not None and not is_rule:
-            options["target_class"] = decision.classes[decision.targets[0]]
-    return options
-
-
-def _tables(job: Extraction) -> list[dict[str, Any]]:
-    weights, notes = weights_fingerprint(job.backbone.model), job.reader.notes
-    origin = {"model": job.backbone.name, "weights": weights, "precision": job.working_type}
-    directed = {} if job.direction is None else {"direction": fingerprint(job.direction)[:8]}
-    return [
-        {**origin, "component": site and site.name, "space": space}
-        | _options(job, space)
-        | notes[site, space]
-        | {"special": max(0, notes[site, space]["special"] - job.inputs.n_added)}
-        | (directed if space == "centroids" else {})
-        for site, space in job.reader.tables
-    ]
-
-# %% ../../nbs/3_features/301_extraction.ipynb #1872768a
-def _upgraded(
-    job: Extraction, parts: Mapping[str, Any], wanted: Identity, held: Identity
-) -> Identity:
-    today = sample_fields(job.data.samples)
-    listed = held.get("samples", today["samples"])  # an unfinished run lists none
-    models = [job.net, job.given] if isinstance(job.given, nn.Module) else [job.net]
-    keys = (_key({**parts, "layers": _layers(model)}, listed) for model in models)
-    if "hashes" in held or held["key"] not in keys:
-        return held
-    tables = [
-        table
-        | {"component": job.backbone.inner_name(table["component"])}
-        | ({"precision": job.working_type} if table["precision"] == job.precision else {})
-        for table in held["tables"]
-    ]
-    held = {**held, "hashes": wanted["hashes"], "tables": tables}
-    now, then = job.data.samples, samples_in({"samples": listed})
-    is_same = now.splits == then.splits and class_of_each(now) == class_of_each(then)
-    return {**held, **today, "key": wanted["key"]} if is_same else held
-
-# %% ../../nbs/3_features/301_extraction.ipynb #7a882af7
-def _place_in(cache: Path, work: Work, job: Extraction) -> Path:
-    table, request = work.identity["tables"][0], job.request
-    setting = request.choice.tokens, request.choice.keep_first_token, str(request.sharpness)
-    options = [found for space in sorted(job.reader.spaces) if (found := _options(job, space))]
-    name = fingerprint(
-        work.identity["key"], table["weights"], table["precision"], setting, *options
-    )
-    own = cache / f"features-{name[:12]}"
-    return own if own.exists() or obstacle(cache, work) else cache
 
 # %% ../../nbs/3_features/301_extraction.ipynb #9ba68003
 def _batch_size(job: Extraction) -> int:
@@ -251,7 +121,8 @@ def _bytes_per_sample(job: Extraction) -> float:
         if site and texts and choice.tokens in ("all", "patches"):
             rows = sum(min(len(text), choice.per_sample or 2**31) for text in texts) / len(texts)
         total += rows * (4 * block.values.shape[1] + 16)
-    return max(1.0, total)
+    n_tokens = sum(map(len, texts)) / len(texts) if texts else 0
+    return max(1.0, total + 32 * n_tokens)  # a store keeps the tokens too
 
 # %% ../../nbs/3_features/301_extraction.ipynb #1e11ac6f
 def _read(
@@ -259,7 +130,7 @@ def _read(
 ) -> list[Block]:
     blocks = job.reader.read(x, samples, pilot=pilot)
     for (_, space), block in zip(job.reader.tables, blocks, strict=True):
-        if _is_centred(job.request, space):
+        if job.request.centres(space):
             block.values.sub_(block.values.mean(1, keepdim=True))
         if job.inputs.n_added:  # a token has one position, with or without our start token
             block.position.sub_(job.inputs.n_added).clamp_(min=-1)
@@ -281,7 +152,7 @@ def _batches(
     def prepare(chosen: Sequence[int]) -> tuple[ModelInput, dict[str, Tensor]]:
         x = job.inputs.batch(chosen)
         extras = packed_texts(job.inputs.text_and_tokens, chosen) if job.inputs.texts else {}
-        return x, {"inputs.hash": torch.tensor([chosen, _hashes(x)]).T} if hashed else extras
+        return x, {"inputs.hash": torch.tensor([chosen, input_hashes(x)]).T} if hashed else extras
 
     keep_freed_memory()
     for chosen, (x, extras) in zip(batches, ahead(prepare, batches, workers), strict=True):
@@ -295,7 +166,7 @@ def _checked_precision(job: Extraction) -> str:
     def rows(precision: str) -> list[Block]:
         trial = copy.copy(job)
         trial.precision = precision
-        batches = _batches(trial, in_runs(_spread(job.data, 8), _batch_size(job)))
+        batches = _batches(trial, in_runs(spread_over(job.data, 8), _batch_size(job)))
         return [Block.joined(each) for each in zip(*(blocks for blocks, _ in batches), strict=True)]
 
     pairs = zip(job.reader.tables, rows("bfloat16"), rows("float32"), strict=True)
@@ -356,7 +227,7 @@ def _reader_for(job: Extraction, x: ModelInput) -> Reader:
 # %% ../../nbs/3_features/301_extraction.ipynb #292a3527
 def _work(job: Extraction, batch_size: int | None, hashed: bool = False) -> Work:
     size = _batch_size(job) if batch_size is None else check_count("batch_size", batch_size)
-    identity = {"key": "", "sketches": sketch(job.pilot), "tables": _tables(job)}
+    identity = {"key": "", "sketches": sketch(job.pilot), "tables": table_sources(job)}
     read = partial(_batches, job, workers=_workers(job, size), hashed=hashed)
     texts = job.inputs.text_and_tokens if job.inputs.texts else None
     return Work(read, job.data.samples, identity, _bytes_per_sample(job), size, texts=texts)
@@ -366,40 +237,20 @@ def _lasting_work(job: Extraction, batch_size: int | None, folder: Path) -> Work
     """The work with the key and the hashes that a store in `folder` needs to be reused."""
     has_hashes = has_input_hashes(folder)
     hashed = has_hashes and job.request.transform is not None and not job.inputs.texts
-    work, parts = _work(job, batch_size, hashed), _parts(job, has_hashes)
-    key = _key(parts, *sample_fields(job.data.samples).values())
-    hashes = {name: fingerprint(part) for name, part in parts.items()}
-    identity = {**work.identity, "key": key, "hashes": hashes}
-    identity |= {"input_hashes": True} if has_hashes else {}
-    work = replace(work, input_hashes=partial(_input_hashes, job, {})) if hashed else work
-    return replace(work, identity=identity, upgrade=partial(_upgraded, job, parts, identity))
+    return identified(job, _work(job, batch_size, hashed), has_hashes, hashed)
 
 # %% ../../nbs/3_features/301_extraction.ipynb #8c7390cd
 def _run_pilot(job: Extraction, probe: ModelInput) -> None:
     job.reader = _reader_for(job, probe)
-    first, x = next(job.inputs.batches(range(len(job.data.samples))[:2], 2))
+    first = range(len(job.data.samples))[:2]
+    x = job.inputs.batch(first)
     job.input_size = main_tensor(x, "x")[0].numel()
-    spread = cache(lambda: job.inputs.batch(_spread(job.data, 16)))
+    spread = cache(lambda: job.inputs.batch(spread_over(job.data, 16)))
     job.reader.soften(x, spread, job.request.sharpness)
     job.pilot = _read(job, x, first, pilot=True)
     if job.precision == "bfloat16":
         job.precision = _checked_precision(job)
     job.working_type = working_type(job.net, job.precision)
-
-
-def _stored(job: Extraction, folder: Path, work: Work, group: ProcessGroup, **how: Any) -> Features:
-    with borrowed(job.net), _uncompiled():
-        features = stored(folder, work, group, **how)
-    samples, predicted = job.data.samples, job.reader.predicted
-    if predicted and job.request.head is None and len(samples.classes) > 1:
-        true = samples.class_places()[list(predicted)]
-        check_order(torch.tensor([*predicted.values()]), true, list(samples.classes))
-    return features
-
-
-def _temporary(job: Extraction, work: Work) -> Features:
-    scratch = tempfile.TemporaryDirectory(prefix="centroid_affinity-")
-    return _stored(job, Path(scratch.name), work, ProcessGroup(), keep_alive=scratch)
 
 
 def _derived(job: Extraction, changes: Mapping[str, Any]) -> Extraction:
@@ -414,12 +265,39 @@ def _derived(job: Extraction, changes: Mapping[str, Any]) -> Extraction:
         _run_pilot(other, job.inputs.probe())
     return other
 
+# %% ../../nbs/3_features/301_extraction.ipynb #69495027
+def _stored(job: Extraction, folder: Path, work: Work, group: ProcessGroup, **how: Any) -> Features:
+    with borrowed(job.net), _uncompiled():
+        features = stored(folder, work, group, **how)
+    samples, predicted = job.data.samples, job.reader.predicted
+    if predicted and job.request.head is None and len(samples.classes) > 1:
+        true = samples.class_places()[list(predicted)]
+        check_order(torch.tensor([*predicted.values()]), true, list(samples.classes))
+    return features
+
+
+def _cached(job: Extraction, cache: PathLike, batch_size: int | None) -> Features:
+    shared = make_folder(cache)
+    work, group = _lasting_work(job, batch_size, shared), current_process_group()
+    folder = group.first(lambda: make_folder(place_in(shared, work, job)))
+    return _stored(job, folder, work, group, overwrite=True)
+
+
+def _temporary(
+    job: Extraction, batch_size: int | None, samples: Sequence[int] | None = None
+) -> Features:
+    work, n = _work(job, batch_size), len(job.data.samples)
+    if samples is not None:
+        chosen = sorted({int(sample) for sample in samples})
+        if not chosen or chosen[0] < 0 or chosen[-1] >= n:
+            raise InputError(f"samples must be some of 0 to {n - 1}.")
+        work = replace(work, chosen=chosen)
+    scratch = tempfile.TemporaryDirectory(prefix="centroid_affinity-")
+    return _stored(job, Path(scratch.name), work, ProcessGroup(), keep_alive=scratch)
+
 # %% ../../nbs/3_features/301_extraction.ipynb #3b3fc4e0
 class Extraction:
-    """A `model`, its `data` and a `request` on a `device`, checked by a pilot pass.
-
-    `workers` is as in `extract`.
-    """
+    """A `model`, its `data` and a `request` on a `device`, with `workers`, checked by a pilot."""
 
     reader: Reader
     pilot: list[Block]
@@ -464,19 +342,11 @@ class Extraction:
 
     def read(self, samples: Sequence[int], batch_size: int | None = None) -> Features:
         """The features of some `samples`, in rising order, `batch_size` at a time. None is kept."""
-        chosen = sorted({int(sample) for sample in samples})
-        if not chosen or chosen[0] < 0 or chosen[-1] >= len(self.data.samples):
-            raise InputError(f"samples must be some of 0 to {len(self.data.samples) - 1}.")
-        return _temporary(self, replace(_work(self, batch_size), chosen=chosen))
+        return _temporary(self, batch_size, samples)
 
     def run(self, cache: PathLike | None = None, batch_size: int | None = None) -> Features:
         """The features, `batch_size` samples at a time. `cache` keeps a store for each setting."""
-        if cache is None:
-            return _temporary(self, _work(self, batch_size))
-        shared = make_folder(cache)
-        work, group = _lasting_work(self, batch_size, shared), current_process_group()
-        folder = group.first(lambda: make_folder(_place_in(shared, work, self)))
-        return _stored(self, folder, work, group, overwrite=True)
+        return _temporary(self, batch_size) if cache is None else _cached(self, cache, batch_size)
 
     def save(self, out: PathLike, batch_size: int | None, overwrite: bool) -> Features:
         """The features in the store `out`. `batch_size` and `overwrite` are as in `extract`."""

@@ -93,8 +93,23 @@ def _text_of(read: TextReader | None, sample: int, n_samples: int) -> tuple[str,
         raise InputError(f"sample must be from 0 to {n_samples - 1}, not {sample!r}.")
     return read(int(sample))
 
-# %% ../../nbs/3_features/310_store.ipynb #a06a89a1
+# %% ../../nbs/3_features/310_store.ipynb #2434c35e
 WHOLE_MODEL_SPACES = ("embedding", "logits")  # these belong to no component
+
+
+def _full_key(features: Features, key: str | tuple[str | None, str]) -> tuple[str | None, str]:
+    space, components = key[1] if isinstance(key, tuple) else key, features.components
+    check_choice("space", space, features.spaces)
+    if space in WHOLE_MODEL_SPACES:
+        return None, space
+    if isinstance(key, tuple) and key in features:
+        return key
+    if isinstance(key, str) and len(components) == 1:
+        return components[0], space
+    raise InputError(
+        f"Name one of the components {some(components, 12)}, as in "
+        f"features[{components[0]!r}, {space!r}]."
+    )
 
 # %% ../../nbs/3_features/310_store.ipynb #5e876550
 @dataclass(frozen=True, eq=False, repr=False)
@@ -126,18 +141,7 @@ class Features(Result):
         return self._samples.to_frame()[self._chosen.numpy()]
 
     def __getitem__(self, key: str | tuple[str | None, str]) -> Rows:
-        space = key[1] if isinstance(key, tuple) else key
-        check_choice("space", space, self.spaces)
-        if space in WHOLE_MODEL_SPACES:
-            return self._tables[None, space]
-        if isinstance(key, tuple) and key in self._tables:
-            return self._tables[key]
-        if isinstance(key, str) and len(self.components) == 1:
-            return self._tables[self.components[0], space]
-        raise InputError(
-            f"Name one of the components {some(self.components, 12)}, as in "
-            f"features[{self.components[0]!r}, {space!r}]."
-        )
+        return self._tables[_full_key(self, key)]
 
     def __contains__(self, key: object) -> bool:
         return key in self._tables or key in self.spaces

@@ -42,7 +42,7 @@ def _reported_spans(tokenizer: Any, text: str, ids: list[int]) -> Spans | None:
 
 def _spans_by_piece(tokenizer: Any, text: str, ids: list[int], piece: str) -> Spans | None:
     spans: Spans = []
-    with suppress(LookupError, ValueError, TypeError):  # the function may know whole words only
+    with suppress(Exception):  # the user's function may refuse a piece in any way
         for match in re.finditer(piece, text, re.DOTALL):
             own = [int(n) for n in tokenizer(match[0])][: len(ids) - len(spans)]
             if own != ids[len(spans) : len(spans) + len(own)]:
@@ -53,10 +53,11 @@ def _spans_by_piece(tokenizer: Any, text: str, ids: list[int], piece: str) -> Sp
 
 def tokens_of(tokenizer: Any, text: str, ids: list[int]) -> list[Token]:
     """The tokens with these `ids`, which `tokenizer` made of `text`."""
+    first, second = (r"\S+", ".") if len(ids) <= len(text.split()) else (".", r"\S+")
     spans = (
         _reported_spans(tokenizer, text, ids)
-        or _spans_by_piece(tokenizer, text, ids, ".")
-        or _spans_by_piece(tokenizer, text, ids, r"\S+")
+        or _spans_by_piece(tokenizer, text, ids, first)
+        or _spans_by_piece(tokenizer, text, ids, second)
         or [(0, 0)] * len(ids)
     )
     name = tokenizer.decode if library_of(tokenizer) == "transformers" else "<{0[0]}>".format

@@ -371,7 +371,7 @@ def _still_to_write(folder: Path, work: Work, overwrite: bool) -> Work | Feature
             f"{error} Ask for all of its spaces and components, or pass overwrite=True."
         ) from error
 
-
+# %% ../../nbs/3_features/311_writing.ipynb #2cac3c29
 def stored(
     folder: Path,
     work: Work,

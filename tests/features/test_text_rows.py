@@ -7,6 +7,8 @@ import transformers
 
 import centroid_affinity as ca
 from centroid_affinity.core.devices import seeded
+from centroid_affinity.features.extraction import Extraction, Request
+from centroid_affinity.features.tokens import TokenChoice
 
 TEXTS = ["the cat sat", "a  dog sat on the cat", "dog dog", "the cat sat on a dog on a cat"]
 WORDS = ["<s>", "the", "cat", "sat", "a", "dog", "on"]
@@ -82,3 +84,29 @@ def test_a_language_model_has_no_logits_for_classes_and_images_have_no_tokens():
         ca.extract(torch.nn.Linear(4, 2), torch.eye(4), prepend_bos=True)
     with pytest.raises(ca.InputError, match="no texts"):
         ca.extract(torch.nn.Linear(4, 2), torch.eye(4)).tokens(0)
+
+
+def test_a_growing_vocabulary_is_not_given_single_characters():
+    known = {}
+    features = rows_of(gpt(), lambda text: [known.setdefault(w, len(known)) for w in text.split()])
+    assert [token.text for token in features.tokens(1)] == TEXTS[1].split()
+    assert set(known) == set(WORDS[1:])
+
+
+@pytest.mark.parametrize("has_head", [False, True])
+def test_a_padded_text_has_the_gradients_that_it_has_alone(has_head):
+    with seeded(0):
+        model = transformers.GPT2ForSequenceClassification(gpt().config).eval()
+    given, name = (model.transformer, "h.0") if has_head else (model, "transformer.h.0")
+    head = model.score if has_head else None
+    choice = TokenChoice("all", keep_first_token=True)
+    request = Request(name, "gradients", choice, transform=by_word, target=1, head=head)
+    rows = Extraction(given, (TEXTS, [0, 1, 0, 1]), request, "cpu").run()["gradients"]
+    seen = []
+    model.transformer.h[0].register_forward_hook(lambda module, args, y: seen.append(y))
+    for sample, text in enumerate(TEXTS):
+        states = model.transformer(torch.tensor([by_word(text)])).last_hidden_state[0]
+        margin = model.score(states.mean(0) if has_head else states[-1]).diff()
+        (expected,) = torch.autograd.grad(margin, seen[-1])
+        found = rows[rows.sample == sample].tensor()
+        torch.testing.assert_close(found, expected[0], atol=1e-4, rtol=1e-4)
