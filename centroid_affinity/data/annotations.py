@@ -8,20 +8,24 @@ from __future__ import annotations
 import os
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
-from ..core.errors import InputError, some, warn
+from ..core.errors import InputError, check_choice, some, warn
 from ..core.files import read_text
 from ..core.rows import Samples
-from .columns import cell_value
+from .classes import plain_name
+from .columns import cell_value, is_id_header
 from .concept_tables import concept_frames, key_candidates, open_table
 from .images import is_image_name
-from .joining import Targets, join_samples, match_keys
+from .joining import CLASS_HEADERS, Targets, join_samples, match_keys
+from .manifests import text_columns, text_name
 from .sources import Data
 from .splits import split_name
 from .table_files import Table
@@ -54,7 +58,7 @@ def _holds_table(path: Path) -> bool:
     return 2 * sum(map(_is_row, rows)) >= len(rows) > 0
 
 
-def _is_table(item: Any) -> bool:
+def is_table(item: Any) -> bool:
     """Whether an item of a list is a table, and not a word."""
     if not isinstance(item, str | os.PathLike):
         return hasattr(item, "columns")
@@ -72,7 +76,7 @@ def is_word_list(concepts: Any, key: str | None = None, columns: Any = None) -> 
         return not is_settled and not _holds_table(Path(concepts).expanduser())
     if not isinstance(concepts, list | tuple | set):
         return False
-    words = [item for item in concepts if not _is_table(item)]
+    words = [item for item in concepts if not is_table(item)]
     files = [word for word in words if str(word).lower().endswith(".txt")]
     if concepts and (not words or (is_settled and files == words)):
         return False
@@ -102,7 +106,7 @@ def _best_key(table: Table, samples: Samples) -> str:
     return best
 
 # %% ../../nbs/2_data/223_annotations.ipynb #87337fe8
-def _all_samples(data: Data) -> Samples:
+def all_samples(data: Data) -> Samples:
     """The samples and then those left out, under their folder's name if it is a split."""
     name = data.folder.resolve().name if data.folder else ""
     prefix = f"{name}/" if split_name(name) else ""
@@ -111,7 +115,7 @@ def _all_samples(data: Data) -> Samples:
     return replace(data.samples, paths=paths, labels=labels)
 
 
-def _localised(frame: pd.DataFrame, table: Table, data: Data, samples: Samples) -> pd.DataFrame:
+def localised(frame: pd.DataFrame, table: Table, data: Data, samples: Samples) -> pd.DataFrame:
     """The frame, with file names that count from the data's folder if they count from its own."""
     if table.path is None or data.folder is None:
         return frame
@@ -126,10 +130,91 @@ def _localised(frame: pd.DataFrame, table: Table, data: Data, samples: Samples) 
     frame = frame.set_axis([name_of.get(place, place) for place in places])
     return frame[inside].rename_axis("path")
 
+# %% ../../nbs/2_data/223_annotations.ipynb #56569e12
+def _listed(data: Data, column: str | None = None) -> list[str]:
+    """A `column` of the data's manifests, or their texts, with the rows that were left out."""
+    if not data.manifests:
+        return [data.load(sample).strip() for sample in range(len(data.samples))]
+    return [cell for table in data.manifests for cell in table.columns[column or str(table.text)]]
+
+
+def _text_key(table: Table, data: Data, key: str | None) -> tuple[str, str | None] | None:
+    """The table's column that names texts, and the data's that it matches if that is an id."""
+    texts, first = set(_listed(data)), next(iter(table.columns))
+    names = [*table.columns] if key is None else [key]
+    names = [name for name in names if plain_name(name) not in CLASS_HEADERS]
+    headed = [name for name in text_columns(table) if name in names]
+    for name in headed + [name for name in names if name in (first, key)]:
+        cells = {*table.columns[name]} - {""}
+        is_numbers = name not in headed and all(map(str.isdecimal, cells))
+        if 2 * len(cells & texts) > min(len(cells), len(texts)) and not is_numbers:
+            return name, None
+    shared = (n for n in names if data.manifests and all(n in t.columns for t in data.manifests))
+    if found := next((name for name in shared if name == key or is_id_header(name)), None):
+        return found, found
+    is_flag = headed and all(cell_value(cell) <= 1 for cell in {*table.columns[headed[0]]} - {""})
+    return (headed[0], None) if headed and not is_flag else None
+
+# %% ../../nbs/2_data/223_annotations.ipynb #47711e0b
+def _own_lines(cells: list[str], data: Data) -> list[list[int]] | None:
+    filled, start = [cell for cell in cells if cell], 0
+    for table in data.manifests:
+        if filled == table.columns[str(table.text)].tolist():
+            lines = iter(range(start, start + len(filled)))
+            return [[next(lines)] if cell else [] for cell in cells]
+        start += len(table.rows)
+    return None
+
+
+def find_texts(table: Table, data: Data, key: str | None) -> tuple[str, list[list[int]]] | None:
+    """The column of the `table` that names texts of `data`, and the samples that each row means.
+
+    `key` names the column. The result is `None` for a table by class, or by a sample's number.
+    """
+    if key is not None:
+        check_choice("key", key, table.columns)
+    if (found := _text_key(table, data, key)) is None:
+        return None
+    (name, by_id), lines_of = found, defaultdict(list)
+    cells, listed = table.columns[name].tolist(), _listed(data, by_id)
+    for line, cell in enumerate(listed):
+        lines_of[cell] += [line] * bool(cell)
+    if by_id and key is None and len(lines_of) < len(listed):
+        raise InputError(
+            f"Several texts of the data have the same {name!r}. Give {table.origin} a column of "
+            f"the texts, or pass key={name!r} if each of its rows is about all that share one."
+        )
+    lines = (not by_id and _own_lines(cells, data)) or [lines_of.get(cell, []) for cell in cells]
+    strays = [text_name(cell) for cell, own in zip(cells, lines, strict=True) if cell and not own]
+    if not any(lines):
+        raise InputError(
+            f"No row of {table.origin} matches the data. Its {name!r} has {some(strays, 2)}, and "
+            f"the data {some(map(text_name, listed), 2)}. They must agree to the letter."
+        )
+    if strays:
+        warn(f"These rows of the concept table match no text, and are ignored: {some(strays)}.")
+    sample_of = {line: n for n, line in enumerate(data.lines or range(len(listed)))}
+    return name, [[sample_of[line] for line in own if line in sample_of] for own in lines]
+
+# %% ../../nbs/2_data/223_annotations.ipynb #8c63da7d
+def _numbered_texts(data: Data) -> Samples:
+    names = [f"{n}: {text_name(data.load(n).strip())}" for n in range(len(data.samples))]
+    return replace(data.samples, paths=[text_name(name) for name in names])
+
+
+def _keyed(table: Table, data: Data, key: str | None) -> tuple[Table, str, Samples]:
+    """The table, its key, and the samples under the names that the key has for them."""
+    if data.noun != "text" or (found := find_texts(table, data, key)) is None:
+        samples = all_samples(data)
+        return table, _best_key(table, samples) if key is None else key, samples
+    (key, meant), samples = found, _numbered_texts(data)
+    table = table.take([row for row, own in enumerate(meant) for _ in own])
+    names = np.array([samples.paths[sample] for own in meant for sample in own], object)
+    return replace(table, columns=table.columns | {key: names}, text=key), key, samples
+
 # %% ../../nbs/2_data/223_annotations.ipynb #8a2766f7
-def _merged(frames: list[pd.DataFrame], samples: Samples, count: int) -> Targets:
-    nobody = torch.arange(0)  # a table need not cover every sample
-    joined = [join_samples(frame, samples, used=nobody) for frame in frames]
+def _merged(joined: list[Targets], samples: Samples) -> Targets:
+    count = len(samples)
     names, merged = joined[0].names, torch.full((count, len(joined[0].names)), torch.nan)
     for targets in joined:
         values = targets.of(torch.arange(count))
@@ -145,9 +230,18 @@ def _merged(frames: list[pd.DataFrame], samples: Samples, count: int) -> Targets
     return Targets(names, merged, torch.arange(count))
 
 # %% ../../nbs/2_data/223_annotations.ipynb #950cb53f
-def _is_ready(source: Any) -> bool:
-    """Whether this is a DataFrame of nothing but concept values."""
-    if not hasattr(source, "iloc") or source.ndim != 2:
+def origin_of(sources: Sequence[Any]) -> str:
+    """A phrase for where the concepts in these files, folders or DataFrames came from."""
+    origins = (
+        s.attrs.get("origin", "a given table") if hasattr(s, "iloc") else Path(s).absolute().name
+        for s in sources
+    )
+    return ", ".join(dict.fromkeys(origins))
+
+
+def _is_ready(source: Any, data: Data) -> bool:
+    """Whether this is a DataFrame of nothing but concept values, and is not about texts."""
+    if not hasattr(source, "iloc") or source.ndim != 2 or data.noun == "text":
         return False
     is_numeric = all(dtype.kind in "biuf" for dtype in source.dtypes)
     return is_numeric and not ((source < 0) | (source > 1)).any(axis=None)
@@ -162,19 +256,15 @@ def join_concepts(
     `read_concepts`, but without `key` the column that matches the data is taken.
     """
     sources = list(concepts) if isinstance(concepts, list | tuple | set) else [concepts]
-    samples, count = _all_samples(data), len(data.samples)
-    if len(sources) == 1 and key is None and columns is None and _is_ready(sources[0]):
-        frames = sources
+    if len(sources) == 1 and key is None and columns is None and _is_ready(sources[0], data):
+        frames, named = sources, [all_samples(data)]
     else:
-        tables = [open_table(source) for source in sources]
-        keys = [_best_key(table, samples) if key is None else key for table in tables]
-        read = zip(concept_frames(tables, keys, columns), tables, strict=True)
-        frames = [_localised(frame, table, data, samples) for frame, table in read]
-    origins = [
-        s.attrs.get("origin", "a given table") if hasattr(s, "iloc") else Path(s).name
-        for s in sources
-    ]
-    origin = ", ".join(dict.fromkeys(origins))
-    if len(frames) > 1:
-        return _merged(frames, samples, count), origin
-    return join_samples(frames[0], samples, torch.arange(count))[torch.arange(count)], origin
+        keyed = (_keyed(open_table(source), data, key) for source in sources)
+        tables, keys, named = map(list, zip(*keyed, strict=True))
+        read = zip(concept_frames(tables, keys, columns), tables, named, strict=True)
+        frames = [localised(frame, table, data, samples) for frame, table, samples in read]
+    everyone = torch.arange(len(data.samples))
+    needed = everyone if len(frames) == 1 else everyone[:0]  # one of several need not cover all
+    pairs = zip(frames, named, strict=True)
+    joined = [join_samples(frame, samples, needed, data.noun)[everyone] for frame, samples in pairs]
+    return joined[0] if len(joined) == 1 else _merged(joined, data.samples), origin_of(sources)

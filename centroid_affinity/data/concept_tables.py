@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -88,7 +89,7 @@ def _candidate_columns(tables: Sequence[Table], keys: Sequence[str]) -> tuple[li
         others = [name for name in table.columns if name not in ("", key, *roles)]
         # With nothing else in the table, its labels are what the user means.
         names |= dict.fromkeys(others or [name for name in roles if roles[name] == "label"])
-        if plain_name(key) not in ("path", "text"):
+        if plain_name(key) not in ("path", "text") and key != table.text:
             notes |= {f"{name!r} (a {role})": None for name, role in roles.items() if others}
     return list(names), list(notes)
 
@@ -132,7 +133,8 @@ def _without_repeats(table: Table, frame: pd.DataFrame) -> pd.DataFrame:
     if len(clashing := again.index[(again.to_numpy() != first.to_numpy()).any(1)].unique()):
         raise InputError(
             f"{table.origin} has conflicting rows for {some(clashing)}. Keep one, or name another "
-            "column as key. A table with a row for each sample and concept needs DataFrame.pivot."
+            "column as key. A table with a row for each sample and concept needs DataFrame.pivot, "
+            "or, if its rows say where the concept is, a column headed 'concept'."
         )
     origin = table.path.name if table.path else "The table"
     warn(f"{origin} repeats the rows for {some(again.index.unique())}. Each is used once.")
@@ -164,7 +166,7 @@ def open_table(source: Any) -> Table:
     if hasattr(source, "iloc") and source.ndim == 2:
         if source.empty:
             raise InputError("The concept table is empty.")
-        return frame_table(source)
+        return replace(frame_table(source), title=source.attrs.get("origin", "The DataFrame"))
     if not isinstance(source, str | os.PathLike):
         raise InputTypeError(
             "concepts must be a file, a list of words, or a DataFrame indexed by class or file."

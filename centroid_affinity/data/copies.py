@@ -86,6 +86,11 @@ def _file_hash(dataset: Any, index: int) -> str | None:
     return fingerprint(Path(str(name)).read_bytes()) if is_file else None
 
 
+def has_transform(items: Items) -> bool:
+    """Whether the dataset of any of the `items` transforms its samples itself."""
+    return any(callable(getattr(_innermost(*item)[0], "transform", None)) for item in items)
+
+
 def _untransformed(dataset: Any) -> Any:
     """A copy of the dataset whose transform changes nothing, or `None` if it has none."""
     if not callable(getattr(dataset, "__dict__", {}).get("transform")):

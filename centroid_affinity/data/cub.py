@@ -162,6 +162,31 @@ def cub_concepts(
         return answers[table.columns].set_axis(samples.paths).rename_axis("image")
     return table
 
+# %% ../../nbs/2_data/211_cub.ipynb #8e368e74
+CUB_MARKS = {"cub:parts": "parts/part_locs.txt", "cub:boxes": "bounding_boxes.txt"}
+
+
+def cub_marks(root: Path, name: str) -> pd.DataFrame:
+    """A line for each mark of the kind `name`, one of `CUB_MARKS`, in the CUB copy at `root`."""
+    import pandas as pd
+
+    path, has_parts = root / CUB_MARKS[name], name == "cub:parts"
+    fields = ["concept", "x", "y", "visible"] if has_parts else ["x", "y", "width", "height"]
+    try:
+        lines = [line.split() for line in _lines(path)]
+        marks = pd.DataFrame(np.array(lines, float), columns=["image", *fields])
+    except ValueError as error:
+        raise InputError(f"{path} should hold five numbers on each line: {error}") from error
+    marks["image"] = marks.image.map(_numbered(root / "images.txt"))
+    if has_parts:
+        parts = marks.concept.map(_numbered(root / "parts/parts.txt"))
+        marks["concept"] = parts.str.replace(r"^(left|right) ", "", regex=True)
+    else:
+        marks["concept"] = "bird"
+    marks = marks.dropna(subset="image")  # a copy may have only some of the images
+    marks.attrs["origin"] = f"CUB's {name.removeprefix('cub:')}"
+    return marks
+
 # %% ../../nbs/2_data/211_cub.ipynb #d8008fc6
 _URL = "https://data.caltech.edu/records/65de6-vp158/files/CUB_200_2011.tgz"
 _MD5 = "97eceeb196236b17998738112f37df78"

@@ -128,6 +128,17 @@ def read_pixels(path: Path, *, draft: int | None = None) -> Pixels:
     with reading(path), path.open("rb") as file:
         return _decode_file(file, draft)
 
+
+def upright_size(path: Path) -> tuple[int, int]:
+    """The width and height that `read_pixels` gives the file at `path`, mostly from its header."""
+    from PIL import ExifTags, Image, ImageOps
+
+    with reading(path), path.open("rb") as file, Image.open(file) as image:
+        if image.getexif().get(ExifTags.Base.Orientation) not in (5, 6, 7, 8):
+            return image.size
+        is_jpeg = image.format in ("JPEG", "MPO")  # other formats may report a turned size
+        return (image.height, image.width) if is_jpeg else ImageOps.exif_transpose(image).size
+
 # %% ../../nbs/2_data/201_images.ipynb #f8535c9c
 def thumbnail(sample: Any, size: int) -> Image | None:
     """A square picture, `size` wide, of a `sample` that is an image or is shaped like one."""

@@ -5,6 +5,7 @@
 # %% ../../nbs/2_data/222_joining.ipynb #428ecd9a
 from __future__ import annotations
 
+import math
 import re
 import unicodedata
 from collections import defaultdict
@@ -34,12 +35,15 @@ __all__ = []
 class Places:
     """Labels by patch or token. Each sample has `count` places, from the position `first` on.
 
-    `labels` is a boolean `[places, concepts]` matrix, with the samples one after another.
+    `labels` is a boolean `[places, concepts]` matrix, with the samples one after another. The
+    layers of a model may differ in their patches, and `tokens` is the number of positions in the
+    layer that is meant. A text has the same tokens in every layer.
     """
 
     labels: csr_array
     first: Tensor
     count: Tensor
+    tokens: int | None = None
 
     def at(self, sample: Tensor, position: Tensor) -> Tensor:
         """The labels at each `position` of each `sample`; NaN where that is no place."""
@@ -56,6 +60,17 @@ class Places:
         totals = torch.zeros(len(self.count), self.labels.shape[1])
         return totals.index_put_((sample, concept), torch.ones(()), accumulate=True)
 
+
+def _places_of(rows: Rows, known: Sequence[Places]) -> Places:
+    shape = rows.source.get("shape") or [None]
+    tokens = None if shape[0] is None else math.prod(shape) // rows.width
+    if fitting := [places for places in known if tokens is None or places.tokens in (None, tokens)]:
+        return fitting[0]
+    raise InputError(
+        f"These rows have {tokens} tokens an image, and the concepts were located on "
+        f"{some(places.tokens for places in known)}. Locate them for this component."
+    )
+
 # %% ../../nbs/2_data/222_joining.ipynb #4b8e4830
 @dataclass(frozen=True)
 class Targets:
@@ -64,19 +79,19 @@ class Targets:
     names: list[str]
     table: Tensor
     index: Tensor
-    places: Places | None = None  # for each line of the table
+    places: tuple[Places, ...] = ()  # of the table's lines, for each layout of patches
 
     @property
     def by_row(self) -> bool:
         """Whether the patches or tokens of one sample have labels of their own."""
-        return self.places is not None
+        return bool(self.places)
 
     def __getitem__(self, chosen: Tensor) -> Targets:
         return replace(self, index=self.index[chosen])
 
     def columns(self, keep: Tensor) -> Targets:
         """Only the concepts in the mask `keep`."""
-        places = self.places and replace(self.places, labels=self.places.labels[:, keep.numpy()])
+        places = tuple(replace(p, labels=p.labels[:, keep.numpy()]) for p in self.places)
         names = [*compress(self.names, keep.tolist())]
         return Targets(names, self.table[:, keep], self.index, places)
 
@@ -87,9 +102,9 @@ class Targets:
     def of_rows(self, rows: Rows) -> Tensor:
         """The values for the `rows`, of targets by sample. A pooled row gets its sample's."""
         values = self.of(rows.sample)
-        if self.places is None or (rows.position == -1).all():
+        if not self.places or (rows.position == -1).all():
             return values
-        labels = self.places.at(self.index[rows.sample], rows.position)
+        labels = _places_of(rows, self.places).at(self.index[rows.sample], rows.position)
         return labels.masked_fill_(values.isnan(), torch.nan)
 
     def counts(self) -> tuple[Tensor, Tensor]:
@@ -105,8 +120,8 @@ class Targets:
         """A mask of the concepts that take more than one known value in the `chosen` rows."""
         lines = self.index[chosen].unique()
         highest = lowest = self.table[lines]
-        if self.places is not None:  # what every sample has may still vary within them
-            lowest = lowest * (self.places.totals() == self.places.count[:, None])[lines]
+        for places in self.places:  # what every sample has may still vary within them
+            lowest = lowest * (places.totals() == places.count[:, None])[lines]
         return highest.nan_to_num(0).amax(0) > lowest.nan_to_num(1).amin(0)
 
 # %% ../../nbs/2_data/222_joining.ipynb #68e2871e
@@ -260,7 +275,18 @@ def _claims(keys: list[str], match: Match) -> dict[int, int]:
     return claims
 
 
-def _rows_for(table: pd.DataFrame, samples: Samples, used: Tensor | None) -> Tensor:
+def _check_numbers(keys: list[str], match: Match, header: object, n_samples: int) -> None:
+    """Refuse a number for each sample that happens to match the numbers of the classes."""
+    is_class = plain_name(str(header)) in CLASS_HEADERS
+    is_long = len(keys) >= max(n_samples, 2 * match.found + 1)
+    if match.by_class and is_long and not is_class and all(map(str.isdecimal, keys)):
+        raise InputError(
+            f"The concept table's {len(keys):,} rows are numbered, and the samples are not. Give "
+            "it a column of their files or texts. If the numbers are classes, head them 'class'."
+        )
+
+
+def _rows_for(table: pd.DataFrame, samples: Samples, used: Tensor | None, noun: str) -> Tensor:
     """For each sample, its row in the table; -1 if it has none."""
     keys = [str(key) for key in table.index]
     match = match_keys(keys, samples, table.index.name)
@@ -270,7 +296,8 @@ def _rows_for(table: pd.DataFrame, samples: Samples, used: Tensor | None) -> Ten
             f"the classes are {some(samples.classes, 3) or 'none'}, and the samples "
             f"{some(samples.paths, 2)}. If another column holds such names, pass it as key."
         )
-    claims, noun = _claims(keys, match), "class" if match.by_class else "image"
+    _check_numbers(keys, match, table.index.name, len(samples))
+    claims, noun = _claims(keys, match), "class" if match.by_class else noun
     if strays := [key for key, meant in zip(keys, match.meant, strict=True) if not meant]:
         warn(f"These rows of the concept table match no {noun}, and are ignored: {some(strays)}.")
     places = samples.class_places() if match.by_class else torch.arange(len(samples))
@@ -280,9 +307,17 @@ def _rows_for(table: pd.DataFrame, samples: Samples, used: Tensor | None) -> Ten
     row_of = torch.tensor([claims.get(index, -1) for index in range(len(match.names))] + [-1])
     return row_of[places]
 
-# %% ../../nbs/2_data/222_joining.ipynb #bb3bf498
-def join_samples(table: pd.DataFrame, samples: Samples, used: Tensor | None = None) -> Targets:
-    """A `table`'s values for each of the `samples`. Only those that are `used` need a row."""
+# %% ../../nbs/2_data/222_joining.ipynb #8d42e354
+def join_samples(
+    table: pd.DataFrame, samples: Samples, used: Tensor | None = None, noun: str = "image"
+) -> Targets:
+    """A `table`'s values for the `samples`, each a `noun`. Only those `used` need a row."""
+    names, values = _values(table)
+    padded = torch.cat([values, torch.full((1, len(names)), torch.nan)])
+    return Targets(names, padded, _rows_for(table, samples, used, noun))
+
+
+def _values(table: pd.DataFrame) -> tuple[list[str], Tensor]:
     names = [str(column) for column in table.columns]
     if len(set(names)) < len(names):
         raise InputError("Two columns of the concept table have the same name. Rename one.")
@@ -293,8 +328,28 @@ def join_samples(table: pd.DataFrame, samples: Samples, used: Tensor | None = No
             f"The concept table holds something other than numbers ({error}). Class or file names "
             "belong in its index; read_concepts puts them there."
         ) from error
-    padded = torch.cat([_checked(values), torch.full((1, len(names)), torch.nan)])
-    return Targets(names, padded, _rows_for(table, samples, used))
+    return names, _checked(values)
+
+# %% ../../nbs/2_data/222_joining.ipynb #bb3bf498
+def noun_of(rows: Rows) -> str:
+    """What each sample of the `rows` is: an "image", a "text", or in a plain array a "sample"."""
+    if samples_of(rows) is None:
+        return "sample"
+    has_any_length = (rows.source.get("shape") or [0])[0] is None
+    return "text" if has_any_length or rows.texts else "image"
+
+
+def _join_places(table: pd.DataFrame, rows: Rows) -> Targets:
+    import pandas as pd
+
+    wanted = pd.MultiIndex.from_arrays([rows.sample.numpy(), rows.position.numpy()])
+    table = table[~table.index.duplicated()]
+    if ((lines := table.index.get_indexer(wanted)) < 0).any():
+        raise InputError(
+            f"The labels have no line for {(lines < 0).sum():,} of the rows, such as (sample, "
+            f"position) {tuple(map(int, wanted[lines.argmin()]))}. Call locate on all the rows."
+        )
+    return Targets(*_values(table), torch.from_numpy(lines))
 
 
 def _numbered_samples(table: pd.DataFrame, labels: Tensor) -> Samples:
@@ -321,6 +376,8 @@ def join_rows(concepts: Any, rows: Rows, labels: Tensor) -> Targets:
             )
         names = [f"concept {index}" for index in range(table.shape[1])]
         return Targets(names, table, torch.arange(len(rows)))
+    if list(concepts.index.names) == ["sample", "position"]:
+        return _join_places(concepts, rows)
     samples = samples_of(rows) or _numbered_samples(concepts, labels)
-    joined = join_samples(concepts, samples, rows.sample.unique())
+    joined = join_samples(concepts, samples, rows.sample.unique(), noun_of(rows))
     return joined[rows.sample]

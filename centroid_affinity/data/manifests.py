@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from ..core.files import fingerprint
 from .classes import name_classes, number_classes, plain_name
 from .images import is_image_name
 from .splits import SPLIT_HEADERS, Listing, split_name
-from .table_files import Table
+from .table_files import Table, is_text_header
 
 # %% auto #0
 __all__ = []
@@ -36,6 +37,8 @@ def manifest_columns(table: Table) -> dict[str, str]:
     """The column of the `table` that has each role. It is empty if none lists files or texts."""
     names = {name.lower(): name for name in reversed(table.columns)}
     roles = {r: names[h] for r, headers in _HEADERS.items() for h in headers[::-1] if h in names}
+    if table.text is not None:
+        return {r: name for r, name in roles.items() if r != "path"} | {"text": table.text}
     for role in {"path", "text"} & set(roles):  # a concept may be called that too
         start = "".join(table.columns[roles[role]][:100])
         if re.fullmatch(r"([\d.,%-]|yes|no|true|false)+", start, re.I):
@@ -61,6 +64,42 @@ def _inputs(table: Table, role: str) -> list[str]:
     if "" in (cells := table.checked(name)):
         raise InputError(f"{table.place(cells.index(''))}: the {role} is missing. Remove the row.")
     return cells
+
+# %% ../../nbs/2_data/206_manifests.ipynb #10ce0b0a
+def text_columns(table: Table) -> list[str]:
+    """The columns of the `table` that may be its texts."""
+    names = [name for name in table.columns if is_text_header(name)]
+    return [name for h in _HEADERS["text"] for name in names if name.lower() == h][:1] or names
+
+
+def _lists_images(table: Table, texts: list[str]) -> bool:
+    name = manifest_columns(table).get("path")
+    if name is None or name in texts:
+        return False
+    starts = table.columns[name][:3]  # a text's path is the document that it came from
+    return any(is_image_name(cell) or not Path(cell).suffix for cell in starts)
+
+
+def as_texts(table: Table) -> Table:
+    """The `table` with its column of texts settled and no empty one, unless it lists images."""
+    if not (names := text_columns(table)) or _lists_images(table, names):
+        return table
+    if len(names) > 1:
+        raise InputError(f"{table.origin} has texts in {some(names)}. Call the one to use 'text'.")
+    is_empty = table.columns[names[0]] == ""
+    if is_empty.any():
+        origin = table.path.name if table.path else "the DataFrame"
+        remedy = (
+            "" if table.path else " pandas reads 'NA' as no text, unless keep_default_na=False."
+        )
+        rows = some(table.rows[is_empty].tolist())
+        warn(f"Empty texts are left out, in rows {rows} of {origin}.{remedy}")
+    return replace(table.take(~is_empty), text=names[0])
+
+
+def _texts(table: Table) -> list[str]:
+    written = table.written.get(table.text or "")
+    return _inputs(table, "text") if written is None else written.tolist()
 
 # %% ../../nbs/2_data/206_manifests.ipynb #ad7f1c7f
 _LOOSE_SPLIT_HEADERS = r"(sub|data ?)?set|usage|phase|stage|mode|use|purpose"
@@ -227,8 +266,8 @@ def list_manifests(tables: Mapping[str, Table]) -> tuple[Listing, Path | list[st
         _check_repeats(paths, labels, classes)
         texts = []
     else:
-        texts = [text for table in parts for text in _inputs(table, "text")]
-        paths = [text_name(text) for text in texts]
+        texts = [text for table in parts for text in _texts(table)]
+        paths = [text_name(text.strip()) for text in texts]
     keys = [split_name(key) or key for key, table in tables.items() for _ in table.rows]
     splits, groups = keys if len(parts) > 1 else given_splits(parts[0]), list[str | None]()
     for table in parts:

@@ -9,7 +9,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -27,7 +27,7 @@ from centroid_affinity.core.errors import (
 from ..core.files import fingerprint
 from ..core.rows import NumberedClasses, Samples
 from .classes import name_classes, number_classes, plain_name
-from .copies import content_hash, find_copies, under_one_seed
+from .copies import content_hash, find_copies, has_transform, under_one_seed
 from .cub import cub_samples, find_cub
 from .folders import list_folder
 from centroid_affinity.data.images import (
@@ -39,6 +39,7 @@ from centroid_affinity.data.images import (
     white_level,
 )
 from centroid_affinity.data.manifests import (
+    as_texts,
     given_groups,
     given_splits,
     is_role,
@@ -46,7 +47,7 @@ from centroid_affinity.data.manifests import (
     relative_names,
 )
 from .splits import Listing, split_name, split_samples
-from .table_files import cell_text, frame_table, read_table
+from .table_files import Table, cell_text, frame_table, read_table
 
 # %% auto #0
 __all__ = []
@@ -63,6 +64,10 @@ class Data:
     folder: Path | None = None  # what `samples.paths` are relative to, if they are files
     cub: Path | None = None
     left_out: tuple[str, ...] = ()  # the held-out copies of training samples
+    noun: str = "image"  # or "text"
+    manifests: tuple[Table, ...] = ()  # those of texts, whose other columns may name them
+    lines: Sequence[int] = ()  # each sample's row, counted through all of those
+    is_transformed: bool = False  # by a dataset's own `transform`
 
 
 def _left_out(listing: Listing, kept: list[int]) -> tuple[str, ...]:
@@ -101,7 +106,8 @@ def _open_files(name: str, root: Path, listing: Listing, seed: int, cub: Path | 
 def _open_folder(folder: Path, seed: int) -> Data:
     if not folder.is_dir():
         raise NotFoundError(
-            f"data must be a folder of images or a manifest, and there is no folder {folder}."
+            f"data must be a folder of images, or a table that lists images or texts, and "
+            f"there is no folder or file {folder}."
         )
     if cub := find_cub(folder):
         birds = cub_samples(cub)
@@ -110,7 +116,7 @@ def _open_folder(folder: Path, seed: int) -> Data:
     return _open_files(folder.resolve().name, folder, list_folder(folder), seed, None)
 
 # %% ../../nbs/2_data/207_sources.ipynb #d0f6ec22
-_INPUT_KEYS = ("pixel_values", "image", "img", "text", "sentence")
+_INPUT_KEYS = ("pixel_values", "image", "img", "text", "sentence", "content")
 
 
 def _is_manifest(part: Any) -> bool:
@@ -127,14 +133,17 @@ def _open_manifests(parts: Mapping[str, Any], seed: int) -> Data:
         split: frame_table(part) if hasattr(part, "iloc") else read_table(Path(part).expanduser())
         for split, part in parts.items()
     }
+    tables = {split: as_texts(table) for split, table in tables.items()}
     name = ", ".join(dict.fromkeys(t.path.name if t.path else "DataFrame" for t in tables.values()))
     listing, source = list_manifests(tables)
     if isinstance(source, Path):
         return _open_files(name, source, listing, seed, None)
-    contents = [fingerprint(text) for text in source]
+    contents = [fingerprint(text.strip()) for text in source]
     samples, kept = split_samples(listing, contents, contents, seed)
-    texts, digest = [source[n] for n in kept], fingerprint([contents[n] for n in kept])
-    return Data(name, samples, texts.__getitem__, digest, left_out=_left_out(listing, kept))
+    texts = [source[n] for n in kept]
+    digest = fingerprint([fingerprint(text) for text in texts])
+    data = Data(name, samples, texts.__getitem__, digest, left_out=_left_out(listing, kept))
+    return replace(data, noun="text", manifests=(*tables.values(),), lines=kept)
 
 # %% ../../nbs/2_data/207_sources.ipynb #19e5d611
 def _unpack(item: Any) -> tuple[Any, Any, dict[str, Any]]:
@@ -274,7 +283,9 @@ def _open_datasets(parts: Mapping[str, Any], seed: int) -> Data:
         return as_rgb(_unpack(parts[split][index])[0], white)
 
     name, digest = getattr(first, "name", type(first).__name__), [contents[n] for n in kept]
-    return Data(name, samples, load, fingerprint(digest), left_out=_left_out(listing, kept))
+    data = Data(name, samples, load, fingerprint(digest), left_out=_left_out(listing, kept))
+    noun = "text" if isinstance(load(0), str) else "image"
+    return replace(data, noun=noun, is_transformed=has_transform(items))
 
 # %% ../../nbs/2_data/207_sources.ipynb #eafb4fa1
 def open_data(data: Any, seed: int = 0) -> Data:

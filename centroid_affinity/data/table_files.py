@@ -11,9 +11,9 @@ import json
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -36,15 +36,29 @@ _BROKEN = re.compile(r"#(REF!|DIV/0!|VALUE!|NAME\?|NUM!|NULL!|SPILL!|CALC!|ERROR
 
 @dataclass(frozen=True)
 class Table:
-    """Cells of text by column. `rows` holds each row's number in the file at `path`, if any."""
+    """Cells of text by column. `rows` holds each row's number in the file at `path`, if any.
+
+    Cells have lost the spaces around them. `written` keeps those of the columns that may hold
+    texts, and `text` names the one that does, once that is settled.
+    """
 
     columns: dict[str, NDArray[Any]]
     rows: NDArray[Any]
     path: Path | None = None
+    written: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    text: str | None = None
+    title: str = "The DataFrame"  # in messages, if it has no file
+
+    def take(self, chosen: Any) -> Table:
+        """The rows that the mask or list `chosen` picks."""
+        columns, written = (
+            {n: c[chosen] for n, c in d.items()} for d in (self.columns, self.written)
+        )
+        return replace(self, columns=columns, rows=self.rows[chosen], written=written)
 
     @property
     def origin(self) -> str:
-        return str(self.path or "The DataFrame")
+        return str(self.path or self.title)
 
     def place(self, row: int) -> str:
         """Where the table's `row` is, for a message."""
@@ -53,12 +67,26 @@ class Table:
     def checked(self, name: str) -> list[str]:
         """The cells of the column `name`, if no spreadsheet's error is among them."""
         cells: list[str] = self.columns[name].tolist()
-        if broken := [cell for cell in {name, *cells} if _BROKEN.fullmatch(cell)]:
+        suspects = () if name == self.text else {name, *cells}
+        if broken := [cell for cell in suspects if _BROKEN.fullmatch(cell)]:
             place = self.place(cells.index(broken[0])) if broken[0] != name else self.origin
             raise InputError(
                 f"{place}, column {name!r}: {broken[0]} is a spreadsheet's error. Mend its formula."
             )
         return cells
+
+
+_TEXT_HEADERS = r"(\w+[ _])?text|sentence|content|prompt|review|tweet|message|body|document"
+_TEXT_HEADERS += r"|passage|question|utterance|headline"
+
+
+def is_text_header(name: str) -> bool:
+    """Whether a column called `name` may hold the texts of a data set."""
+    return bool(re.fullmatch(_TEXT_HEADERS, name.strip(), re.I))
+
+
+def _as_written(value: Any) -> str:
+    return value if isinstance(value, str) else cell_text(value)
 
 
 def cell_text(value: Any) -> str:
@@ -71,6 +99,7 @@ def cell_text(value: Any) -> str:
 
 # %% ../../nbs/2_data/205_table_files.ipynb #3a52a6f7
 Lines = list[list[str]]
+_SAVE_AS = "Save it as 'CSV UTF-8' or as xlsx."
 
 
 def _cut(text: str, separator: str, strict: bool = False) -> Lines:
@@ -80,7 +109,8 @@ def _cut(text: str, separator: str, strict: bool = False) -> Lines:
 
 def _separator(text: str) -> str:
     start = text[: max(100_000, sum(map(len, text.split("\n", 20)[:20])))]
-    if start.lstrip().partition("\n")[0].strip(' "').lower() in ("path", "text"):
+    first = start.lstrip().partition("\n")[0].strip(' "')
+    if first.lower() == "path" or is_text_header(first):
         return "\x1f"  # a manifest of one column, which nothing divides
 
     def agreeing(separator: str) -> int:
@@ -95,7 +125,7 @@ def _separator(text: str) -> str:
 
 
 def _text_lines(path: Path) -> tuple[Lines, str]:
-    text = read_text(path, "Save it as 'CSV UTF-8' or as xlsx.")
+    text = read_text(path, _SAVE_AS)
     text = re.sub(r"\A\s*```\w*$|^```\s*\Z", "", text, flags=re.M)  # a language model's fence
     text = text.replace("\ufeff", "")  # files that were joined keep their byte-order marks
     try:
@@ -139,12 +169,18 @@ def _workbook_lines(path: Path) -> Lines:
     return lines
 
 # %% ../../nbs/2_data/205_table_files.ipynb #4133a798
+def _stripped(columns: dict[str, NDArray[Any]], rows: NDArray[Any], path: Path) -> Table:
+    written = {name: cells for name, cells in columns.items() if is_text_header(name)}
+    strip = np.frompyfunc(str.strip, 1, 1)
+    return Table({name: strip(cells) for name, cells in columns.items()}, rows, path, written)
+
+
 def _fields(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     for name, value in record.items():
         if isinstance(value, dict):
             yield from _fields(value, f"{prefix}{name.strip()}.")
         else:
-            yield prefix + name.strip(), cell_text(value)
+            yield prefix + name.strip(), _as_written(value)
 
 
 def _json_table(path: Path) -> Table:
@@ -165,7 +201,7 @@ def _json_table(path: Path) -> Table:
         raise InputError(f"{path} is empty.")
     names = dict.fromkeys(name for record in records.values() for name in record)
     columns = {n: np.array([r.get(n, "") for r in records.values()], object) for n in names}
-    return Table(columns, np.array(list(records)), path)
+    return _stripped(columns, np.array(list(records)), path)
 
 # %% ../../nbs/2_data/205_table_files.ipynb #dae63256
 _VALUE = re.compile(r"[-+]?(\d*[.,]\d+|[01])|yes|no|true|false|", re.I)
@@ -243,6 +279,44 @@ def _headed(path: Path, lines: Lines, separator: str | None) -> Table:
     columns = _named_columns(path, header + [""] * (width - len(header)), cells)
     return Table(columns, np.array(list(body)), path)
 
+# %% ../../nbs/2_data/205_table_files.ipynb #70162771
+def _whole_lines(text: str, separator: str, **dialect: Any) -> dict[int, list[str]]:
+    """The lines by their number, or none unless each has the header's number of cells."""
+    limit = csv.field_size_limit(len(text) + 1)  # a document may be longer than the default
+    try:
+        read = csv.reader(io.StringIO(text, newline=""), delimiter=separator, **dialect)
+        lines = {number: line for number, line in enumerate(read, 1) if any(line)}
+    except csv.Error:
+        return {}
+    finally:
+        csv.field_size_limit(limit)
+    return lines if len({len(line) for line in lines.values()}) == 1 else {}
+
+
+def _lines_of_texts(text: str) -> dict[int, list[str]]:
+    header = re.split("[\r\n]", text, maxsplit=1)[0]
+    for separator in "\x1f\t,;":  # nothing divides a table of one column
+        if any(is_text_header(name.strip(' "')) for name in header.split(separator)):
+            spaced = f"{separator} " in header
+            quoted = _whole_lines(text, separator, strict=True, skipinitialspace=spaced)
+            plain = _whole_lines(text, separator, quoting=csv.QUOTE_NONE, skipinitialspace=spaced)
+            is_joined = separator == "\t" and len(plain) > len(quoted)
+            return plain if is_joined or not (quoted or '"' in header) else quoted
+    return {}
+
+
+def _table_of_texts(path: Path) -> Table | None:
+    read_text(path, _SAVE_AS)  # refuses another encoding, but would change the line breaks
+    lines = _lines_of_texts(path.read_bytes().decode("utf-8-sig"))
+    header = [name.strip() for name in lines.pop(1, [])]
+    is_again = (n for n, line in lines.items() if [line[0].lstrip("\ufeff"), *line[1:]] == header)
+    for number in [*is_again] if len(header) > 1 else []:
+        del lines[number]
+    if not lines:
+        return None
+    columns = _named_columns(path, header, np.array([*lines.values()], object))
+    return _stripped(columns, np.array([*lines]), path)
+
 # %% ../../nbs/2_data/205_table_files.ipynb #19e9c60f
 def read_table(path: Path) -> Table:
     """The table in the text file, workbook or JSON file at `path`."""
@@ -260,7 +334,7 @@ def read_table(path: Path) -> Table:
         return _json_table(path)
     if is_workbook:
         return _headed(path, _workbook_lines(path), None)
-    return _headed(path, *_text_lines(path))
+    return _table_of_texts(path) or _headed(path, *_text_lines(path))
 
 
 def frame_table(frame: pd.DataFrame) -> Table:
@@ -268,7 +342,10 @@ def frame_table(frame: pd.DataFrame) -> Table:
     if not set(frame.index.names) & set(frame.columns):
         index_names = [name or "" for name in frame.index.names]
         frame = frame.reset_index(names=index_names, allow_duplicates=True)
-    cells = np.frompyfunc(cell_text, 1, 1)(frame.to_numpy(object, copy=True))
-    cells[frame.isna().to_numpy()] = ""
+    values = frame.to_numpy(object, copy=True)
+    values[frame.isna().to_numpy()] = ""
     names = [str(name).strip() for name in frame.columns]
-    return Table(_named_columns("The DataFrame", names, cells), np.arange(len(frame)))
+    columns = _named_columns("The DataFrame", names, np.frompyfunc(cell_text, 1, 1)(values))
+    keep = np.frompyfunc(_as_written, 1, 1)
+    written = {name: keep(values[:, n]) for n, name in enumerate(names) if is_text_header(name)}
+    return Table(columns, np.arange(len(frame)), None, written)
