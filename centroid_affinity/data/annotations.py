@@ -243,6 +243,8 @@ def _is_ready(source: Any, data: Data) -> bool:
     """Whether this is a DataFrame of nothing but concept values, and is not about texts."""
     if not hasattr(source, "iloc") or source.ndim != 2 or data.noun == "text":
         return False
+    if source.index.name is None and CLASS_HEADERS & {*map(str, source.columns)}:
+        return False  # that column may be the key
     is_numeric = all(dtype.kind in "biuf" for dtype in source.dtypes)
     return is_numeric and not ((source < 0) | (source > 1)).any(axis=None)
 

@@ -242,6 +242,11 @@ class _Sheet(NamedTuple):
 
 
 def _checked_form(table: Table, data: Data) -> tuple[str, list[str]]:
+    if data.is_transformed and data.noun == "image":
+        raise InputError(
+            "data transforms its images itself, so their marks cannot be followed. Give it "
+            "without its transform, and pass that as transform."
+        )
     found = _form(table.columns)
     assert found
     form, where = found

@@ -284,7 +284,7 @@ def _open_datasets(parts: Mapping[str, Any], seed: int) -> Data:
 
     name, digest = getattr(first, "name", type(first).__name__), [contents[n] for n in kept]
     data = Data(name, samples, load, fingerprint(digest), left_out=_left_out(listing, kept))
-    noun = "text" if isinstance(load(0), str) else "image"
+    noun = "text" if isinstance(under_one_seed(_input, items[:1], seed)[0], str) else "image"
     return replace(data, noun=noun, is_transformed=has_transform(items))
 
 # %% ../../nbs/2_data/207_sources.ipynb #eafb4fa1

@@ -176,11 +176,6 @@ def measure_views(inputs: Inputs, samples: Sequence[int]) -> dict[int, Array]:
     from tqdm import tqdm
 
     data, views, known = inputs.data, dict[int, Array](), dict[Any, Array]()
-    if data.is_transformed:
-        raise InputError(
-            "data transforms its images itself, so their marks cannot be followed. Give it "
-            "without its transform, and pass that as transform."
-        )
     first, size = data.load(samples[0]), size_of(data, samples[0])
     with seeded(inputs.seed):
         if isinstance(first, Tensor) and inputs.prepare(first) is first:

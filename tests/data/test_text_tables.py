@@ -32,7 +32,9 @@ def texts_of(data):
 
 def values(concepts, data, **options):
     targets, _ = join_concepts(concepts, data, **options)
-    return dict(zip(targets.names, targets.table[targets.index].T.nan_to_num(-1).tolist(), strict=True))
+    return dict(
+        zip(targets.names, targets.table[targets.index].T.nan_to_num(-1).tolist(), strict=True)
+    )
 
 
 @pytest.mark.parametrize("header", ["text", "Sentence", "content"])
@@ -81,11 +83,15 @@ def test_empty_texts_and_copies_are_left_out_with_their_concepts(tmp_path):
 def test_a_table_of_its_own_joins_by_text_id_or_class():
     texts = {"id": [1, 0, 7, 5], "text": ["Apple", "apple", "and/or", "or"], "label": [0, 1, 0, 1]}
     data = open_data(pd.DataFrame(texts))
-    assert values(pd.DataFrame({"id": [0, 1, 5, 7], "c": [1, 0, 0, 0]}), data) == {"c": [0, 1, 0, 0]}
+    assert values(pd.DataFrame({"id": [0, 1, 5, 7], "c": [1, 0, 0, 0]}), data) == {
+        "c": [0, 1, 0, 0]
+    }
     assert values(pd.DataFrame({"label": [1, 0], "c": [1, 0]}), data) == {"c": [0, 1, 0, 1]}
     by_text = pd.DataFrame({"c": [1, 0, 1, 0]}, ["APPLE", "apple", "and/or", "Apple"])
     for given in (data, open_data(texts["text"])):
-        with pytest.warns(ca.CentroidAffinityWarning, match="no text.*'APPLE'|for the text '3: or'"):
+        with pytest.warns(
+            ca.CentroidAffinityWarning, match="no text.*'APPLE'|for the text '3: or'"
+        ):
             assert values(by_text, given) == {"c": [0, 0, 1, -1]}
     with pytest.raises(ca.InputError, match="rows are numbered, and the samples are not"):
         values(pd.DataFrame({"c": [1, 0, 0, 1, 1]}), data)
@@ -94,7 +100,9 @@ def test_a_table_of_its_own_joins_by_text_id_or_class():
 def test_what_is_unclear_is_refused():
     with pytest.raises(ca.InputError, match="Call the one to use 'text'"):
         open_data(pd.DataFrame({"question": ["a", "b"], "passage": ["c", "d"]}))
-    parts = {s: pd.DataFrame({"id": [0, 1], "text": [f"{s} a", f"{s} b"]}) for s in ("train", "test")}
+    parts = {
+        s: pd.DataFrame({"id": [0, 1], "text": [f"{s} a", f"{s} b"]}) for s in ("train", "test")
+    }
     with pytest.raises(ca.InputError, match="Several texts of the data have the same 'id'"):
         values(pd.DataFrame({"id": [0, 1], "c": [0, 1]}), open_data(parts))
     assert open_data(torch.eye(3)).noun == "image"

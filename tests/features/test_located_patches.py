@@ -173,7 +173,9 @@ def test_tokens_in_another_order_are_refused(painted):
 
 def test_what_is_cropped_hidden_or_not_looked_at(painted):
     lines = [("3.webp", "a", 2, 45, 1), ("3.webp", "b", 75, 45, 1), ("3.webp", "c", 75, 45, 0)]
-    marks = pd.DataFrame([*lines, ("1.png",)], columns=["image", "part", "x", "y", "visible"])
+    marks = pd.DataFrame(
+        [*lines, ("1.png", *[None] * 4)], columns=["image", "part", "x", "y", "visible"]
+    )
     job = job_on(painted[0] / "images", composed(*CROP), tokens="mean")
     with pytest.warns(ca.CentroidAffinityWarning, match="22 images have no line"):
         targets, _ = located_targets(marks, job)
@@ -209,7 +211,10 @@ def test_unclear_marks_name_the_cause(painted, change, message):
     ("step", "message"),
     [
         (T.Pad(60, padding_mode="reflect"), "bends, repeats or hides"),
-        (lambda image: image.crop(image.convert("1", dither=0).getbbox()).crop((-9, -9, 60, 60)), ""),
+        (
+            lambda image: image.crop(image.convert("1", dither=0).getbbox()).crop((-9, -9, 60, 60)),
+            "",
+        ),
         (lambda image: image.rotate(np.random.default_rng().uniform(0, 360)), ""),
     ],
 )
@@ -229,7 +234,11 @@ def test_ordinary_concepts_are_not_marks(painted):
     names = {"image": ["a.png", "b.png"]}
     box = {"x": [3, 9], "y": [4, 8], "w": [5, 5], "h": [7, 2]}
     flags = dict.fromkeys(["left", "top", "right", "bottom"], (0, 1))
-    for columns in (flags, {"x": [0.2, 0.4], "y": [0.1, 1]}, {"label": "cat", **box, "wet": [0, 1]}):
+    for columns in (
+        flags,
+        {"x": [0.2, 0.4], "y": [0.1, 1]},
+        {"label": "cat", **box, "wet": [0, 1]},
+    ):
         assert not is_located(pd.DataFrame(names | columns))
     assert not is_located(pd.DataFrame({**names, "label": "cat", **box}), ["label"])
     assert not any(map(is_located, (None, ["tests", "docs"], "words.txt", np.eye(2))))
@@ -262,7 +271,9 @@ def test_cub_finds_its_own_parts_and_boxes(tmp_path):
 def test_stored_rows_get_labels_that_calibrate_takes(painted, tmp_path):
     (root, table), transform = painted, composed(T.RandomResizedCrop(64, (0.5, 1)))
     given = {"transform": transform, "seed": 3}
-    ca.extract(POOL, root / "images", "0", spaces="activations", tokens="patches", out=tmp_path, **given)
+    ca.extract(
+        POOL, root / "images", "0", spaces="activations", tokens="patches", out=tmp_path, **given
+    )
     rows = ca.load(tmp_path)["activations"]
     labels = locate(POOL, root / "images", table, rows, **given)
     white = ca.as_dictionary(atoms=torch.eye(3), encode=lambda x: x.relu())

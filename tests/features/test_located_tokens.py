@@ -2,14 +2,26 @@
 
 import pandas as pd
 import pytest
-import torch
 import transformers
 
 import centroid_affinity as ca
 from centroid_affinity.core.devices import seeded
 from centroid_affinity.features.located import locate
 
-WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "to", "new", "york", "##er", "a", "cafe", "."]
+WORDS = [
+    "[PAD]",
+    "[UNK]",
+    "[CLS]",
+    "[SEP]",
+    "[MASK]",
+    "to",
+    "new",
+    "york",
+    "##er",
+    "a",
+    "cafe",
+    ".",
+]
 TEXTS = ["  To New York.", "a café\r\nto a New Yorker", "a a a a a a a a new", "to a café."]
 IDS = ["w", "x", "y", "z"]
 
@@ -20,7 +32,9 @@ def marked(tmp_path_factory):
     tokenizer = transformers.BertTokenizer(vocab={word: n for n, word in enumerate(WORDS)})
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
     with seeded(0):
-        config = transformers.BertConfig(12, 8, max_position_embeddings=9, **sizes)
+        config = transformers.BertConfig(
+            vocab_size=12, hidden_size=8, max_position_embeddings=9, **sizes
+        )
         model = transformers.BertModel(config).eval()
     path = tmp_path_factory.mktemp("texts") / "texts.csv"
     pd.DataFrame({"doc_id": IDS, "content": TEXTS}).to_csv(path, index=False)
@@ -69,9 +83,11 @@ def test_unclear_spans_name_the_cause(marked, line, message):
 
 def test_the_start_token_does_not_shift_the_labels():
     with seeded(0):
-        config = transformers.GPT2Config(128, 16, 8, 1, 1, bos_token_id=1, eos_token_id=1)
+        config = transformers.GPT2Config(
+            vocab_size=128, n_embd=8, n_layer=1, n_head=1, bos_token_id=1, eos_token_id=1
+        )
         model = transformers.GPT2Model(config).eval()
-    given = {"transform": lambda text: torch.tensor([*text.encode()]).tolist()}
+    given = {"transform": lambda text: [*text.encode()]}
     texts, lexicon = ["a red hat", "bored"], pd.DataFrame({"word": ["red"], "concept": "colour"})
     for prepend_bos in (False, True):
         options = {"spaces": "activations", "tokens": "all", "prepend_bos": prepend_bos}
