@@ -65,7 +65,7 @@ def key_candidates(table: Table) -> list[str]:
         ranks[listed] = 0
     if not first and heads[first] == [*map(str, range(len(heads[first])))]:  # pandas' row numbers
         named = (name for name in heads if plain_name(name) in CLASS_HEADERS and not listed)
-        ranks |= {name: 1 for name in named if sorted(heads[name]) == heads[first]}
+        ranks |= {name: 1 for name in named if {*heads[name]} == {*heads[first]}}
     last = 4 if "path" in roles else 5  # beside file names, a number is only a number
     found = sorted((r, n, name) for n, (name, r) in enumerate(ranks.items()) if r is not None)
     return [name for rank, _, name in found if rank <= last] or [first]

@@ -32,7 +32,7 @@ def composed(*steps):
 
 @pytest.fixture(scope="module")
 def painted(tmp_path_factory):
-    """Dark pictures with a white box each, their table, and masks. Some are stored on their side."""
+    """Dark pictures with a white box each, their table, and masks. Some lie on their side."""
     root, draw, lines = tmp_path_factory.mktemp("painted"), np.random.default_rng(0), []
     for folder in ("images", "masks/box"):
         (root / folder).mkdir(parents=True)
