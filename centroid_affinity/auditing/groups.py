@@ -39,13 +39,25 @@ def group_accuracies(
     table = table[table.samples > 0].reset_index()
     return table[["concept", "class", "present", "samples", "accuracy"]]
 
-# %% ../../nbs/7_auditing/742_groups.ipynb #7d7b7c6d
+# %% ../../nbs/7_auditing/742_groups.ipynb #8388f7c8
 SMALLEST_GROUP = 10
 
 
-def worst_groups(groups: pd.DataFrame) -> pd.DataFrame:
-    """Each concept's `worst_group`, `worst_accuracy` and `worst_samples`, worst first."""
-    large = groups[groups.samples >= SMALLEST_GROUP]
+def large_enough(groups: pd.DataFrame) -> pd.Series:
+    """Which groups may be named the worst."""
+    from scipy.stats import binom
+
+    is_large = groups.samples >= SMALLEST_GROUP
+    rivals = groups.accuracy.where(is_large).groupby(groups.concept)
+    p = binom.cdf(
+        (groups.accuracy * groups.samples).round(), groups.samples, rivals.transform("min")
+    )
+    return is_large | ((groups.samples >= 5) & (p * rivals.transform("size") <= 0.05))
+
+
+def worst_groups(groups: pd.DataFrame, counted: pd.Series | None = None) -> pd.DataFrame:
+    """Each concept's worst of the groups that are `counted`, from the lowest accuracy up."""
+    large = groups[large_enough(groups) if counted is None else counted]
     worst = large.sort_values(["accuracy", "samples"], ascending=[True, False])
     worst = worst.drop_duplicates("concept")
     lines = zip(worst["class"], worst.present, worst.concept, strict=True)

@@ -29,7 +29,7 @@ from centroid_affinity.auditing.decisions import (
     verdicts,
 )
 from .eraser import fit_eraser
-from .groups import worst_groups
+from .groups import large_enough, worst_groups
 from .intervals import margins, typical_lead
 from .reliance_table import spread, through_component
 from .subject import has_classes
@@ -146,16 +146,20 @@ def _erasure(
     assert samples is not None
     present = torch.isin(torch.arange(len(samples)), embedding.sample)
     masks = samples.in_split("train") & (samples.class_places() >= 0), new_samples(samples)
+    if min(int((mask & present).sum()) for mask in masks) < 2:
+        raise InputError("It needs both training samples and held-out ones.")
     train, test = (Evidence.of(samples, targets, mask & present) for mask in masks)
     reasons = dict(zip(targets.names, train.fit.reasons, strict=True))
     if not (names := [name for name in used if not reasons[name]]):
         raise InputError("The training samples do not set the used concepts apart.")
     eraser = fit_eraser(train.fit, train.rows_in(embedding).tensor().numpy(), names)
     rows, lines = test.rows_in(embedding).tensor(), {}
-    for when, logits in {"before": head(rows), "after": head(eraser(rows))}.items():
-        groups = test.accuracies(logits.numpy())
-        worst = worst_groups(groups[groups.concept.isin(names)]).head(1).to_dict("records")
-        accuracy = float((logits.argmax(1).numpy() == test.places).mean())
+    logits = {"before": head(rows).numpy(), "after": head(eraser(rows)).numpy()}
+    before, after = map(test.accuracies, logits.values())
+    counted = (large_enough(before) | large_enough(after)) & before.concept.isin(names)
+    for when, groups in {"before": before, "after": after}.items():
+        worst = worst_groups(groups, counted).head(1).to_dict("records")
+        accuracy = float((logits[when].argmax(1) == test.places).mean())
         lines[when] = {"samples": len(rows), "accuracy": accuracy} | (worst[0] if worst else {})
     return names, pd.DataFrame.from_dict(lines, orient="index")
 
@@ -205,7 +209,7 @@ def _with_gradients(
     evidence: Evidence,
     parts: Mapping[str, tuple[Dictionary, Rows]],
 ) -> Usage:
-    passes, atoms, examples = dict[str, BackwardPass](), {}, {}
+    passes, atoms, examples = dict[str, BackwardPass](), dict[str, Any](), {}
     chosen = evidence.index[spread(evidence.places, _budget(job), job.seed)]
     table, used = usage.concepts, usage.concepts.used.fillna(False).to_numpy(bool)
     for name, (dictionary, rows) in parts.items():

@@ -14,7 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..auditing.decisions import decision_spaces
 from ..auditing.subject import Concepts, Split, concept_tests, noting, open_subject
+from ..auditing.usage import Usage, judge_usage
+from ..auditing.usage_page import usage_findings
 from ..concepts.bottleneck import ConceptBottleneck
 from ..concepts.variants import fit_cbm
 from ..cones.alignment import concept_directions
@@ -48,7 +51,8 @@ class BiasResult(Result):
     `similarity` is `[atoms, concepts]`. `atoms` has each atom's concept and the share of rows where
     it is the strongest, with its UMAP place as `x` and `y` if one was made. `images` has each
     image's share of rows for each concept, indexed by its class, split and path, and `labels` its
-    values of the concepts. `concepts` says of each whether it is `encoded`.
+    values of the concepts. `concepts` says of each whether it is `encoded`. Those describe the
+    data. `usage` says which concepts the model's decisions depend on.
     """
 
     sae: Dictionary
@@ -60,6 +64,7 @@ class BiasResult(Result):
     notes: list[str]
     labels: pd.DataFrame
     concepts: pd.DataFrame
+    usage: Usage | None = None
 
     def to_frame(self) -> pd.DataFrame:
         """The histograms: each class's mean share of rows for each concept."""
@@ -164,7 +169,10 @@ def bias(
         if umap and not find_spec("umap"):
             warn("There is no map of the atoms, since umap-learn is not installed.")
         options = {"expansion": expansion, "k": k, "steps": steps}
-        result = _named(subject.job.run(cache)[space], subject.targets, basis, options, subject.job)
+        job = subject.job.derive(spaces=[space, *decision_spaces(subject.job)])
+        features = job.run(cache)
+        result = _named(features[space], subject.targets, basis, options, job)
+        result = replace(result, usage=judge_usage(job, features, subject.targets, {}))
     has_map = umap and find_spec("umap") and len(result.atoms) > 3
     atoms = result.atoms.assign(**(_umap(result.sae.atoms, seed) if has_map else {}))
     return replace(
@@ -262,7 +270,7 @@ def _findings(result: BiasResult) -> list[tuple[str, str]]:
 
 # %% ../../nbs/8_experiments/860_bias_experiment.ipynb #8d3ec52b
 def bias_summary(result: BiasResult) -> Html:
-    """What sets each class of `result` apart, for the eight classes where it matters most."""
+    """What sets apart up to eight classes in the data of `result`, and what the model uses."""
     setting = result.setting
     facts = {
         "Model": "{model}, {component}: {space} (rows: {tokens})".format(**setting),
@@ -271,7 +279,15 @@ def bias_summary(result: BiasResult) -> Html:
         "Atoms": f"{len(result.atoms):,}, named by the concepts' {setting['basis']}",
     }
     title = f"Concepts by class in {setting['data']}"
-    return heading(title, facts, _findings(result), result.notes)
+    scope = (
+        "So far this describes the data: what its classes' images hold.",
+        "A classifier could take any of it as a shortcut. Whether one does is tested next, by "
+        "comparing its scores for images of the same class.",
+    )
+    if result.usage and result.usage.by_probe:
+        facts["Classifier"] = "a linear probe, as the model gives no scores for these classes"
+    of_model = usage_findings(result.usage, "image") if result.usage else []
+    return heading(title, facts, [*_findings(result), scope, *of_model], result.notes)
 
 
 def bias_atoms(result: BiasResult) -> Html:
