@@ -80,6 +80,7 @@ class Adjustment:
     classes: Array  # [n], numbered from 0 without gaps
     means: Array  # [classes, concepts]
     within: Array  # [n, concepts], the labels less those means
+    known: Array  # [n, concepts], false where a label was imputed
     basis: Array  # [n, rank], orthonormal columns that span `within`
     weights: Array  # [n, concepts]
     imputation_noise: Array  # [concepts]
@@ -112,7 +113,7 @@ def adjust(concepts: Array, classes: Array, names: Sequence[str]) -> Adjustment:
     is_saturated = len(s) + classes.max() + 1 >= len(classes)
     reasons[kept] = TOO_MANY if is_saturated else _tangled(vt, np.array(names)[kept].tolist())
     means = class_means(concepts, classes) * kept
-    return Adjustment([*names], classes, means, x, u, weights, noise, reasons)
+    return Adjustment([*names], classes, means, x, ~np.isnan(concepts), u, weights, noise, reasons)
 
 # %% ../../nbs/7_auditing/740_effects.ipynb #7a8d2d0f
 def adjusted_patterns(fit: Adjustment, rows: Array) -> tuple[Array, Array]:

@@ -66,8 +66,9 @@ def standard_errors(
 
     shares, stretched = (sum_by_group @ np.square(w) for w in (fit.weights, corrected))
     total, spare = shares.sum(0), max(1, n - fit.basis.shape[1] - len(fit.means))
-    textbook = np.outer(total, np.square(residuals).sum(0) / spare)
-    imputing = np.outer(total, fit.imputation_noise @ np.square(fit.coefficients(outcomes)))
+    noise = fit.known.T @ np.square(residuals) / np.maximum(fit.known.sum(0), 1)[:, None]
+    added = fit.imputation_noise[:, None] * np.square(fit.coefficients(outcomes))
+    textbook, imputing = total[:, None] * noise * n / spare, total[:, None] * (added.sum(0) - added)
     rounding = 1e-12 * np.square(outcomes).mean() + 1e-300  # outputs are float32
     freedom = total**2 / np.maximum((shares * stretched).sum(0), 1e-300)
     return np.sqrt(np.maximum(robust, textbook) + imputing + rounding), freedom
