@@ -48,7 +48,7 @@ _FIRST_OUTPUTS = {
 }
 OUTPUTS = _FIRST_OUTPUTS | {
     "audit": _FIRST_OUTPUTS["audit"] + " {spaces}-atoms.csv",
-    "bias": _FIRST_OUTPUTS["bias"] + " encoded.csv",
+    "bias": _FIRST_OUTPUTS["bias"] + " encoded.csv used.csv",
     "families": "families.csv trials.csv",
 }
 
