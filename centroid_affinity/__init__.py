@@ -4,29 +4,36 @@
 
 # %% auto #0
 __all__ = ['experiments', 'plots', 'pages', 'audit', 'prompt_attribution', 'spliced_accuracy', 'sweep', 'Audit', 'SpaceAudit',
-           'SplicedAccuracy', 'affinity', 'affinity_map', 'affinity_path', 'ball', 'capture', 'centroids', 'drift',
-           'effective_dimension', 'harden', 'local_centroids', 'neuron_attribution', 'partition', 'radii', 'soften',
-           'Affinity', 'Capture', 'Partition', 'cub_concepts', 'digit_concepts', 'digits', 'download_cub',
-           'download_imagenette', 'mnist', 'read_concepts', 'Polygon', 'digit_network', 'embed_words', 'extract',
-           'mnist_network', 'polygon_network', 'score_words', 'Features', 'as_dictionary', 'as_transformer', 'evaluate',
-           'export_dictionary', 'fit_dictionary', 'fit_sae', 'fit_transcoder', 'pooled_codes', 'probe_accuracy',
-           'stability', 'top_examples', 'Evaluation', 'LinearEncoder', 'SparseAutoencoder', 'Stability', 'Transcoder',
-           'align', 'budget_coverage', 'calibrate', 'cone_fit', 'cone_project', 'containment', 'null_dictionary',
-           'Alignment', 'ConeFit', 'evaluate_cbm', 'fit_cbm', 'fit_word_cbm', 'intervention_curve', 'vote_concepts',
-           'BottleneckScores', 'ConceptBottleneck', 'Explanation', 'benchmark', 'load', 'run_report',
-           'CentroidAffinityError', 'CentroidAffinityWarning', 'Dictionary', 'FormatError', 'InputError',
-           'InputTypeError', 'NotFoundError', 'ReportError', 'Rows']
+           'SplicedAccuracy', 'atom_contributions', 'erase', 'reliance', 'steer', 'Edit', 'Usage', 'affinity',
+           'affinity_map', 'affinity_path', 'ball', 'capture', 'centroids', 'drift', 'effective_dimension', 'harden',
+           'local_centroids', 'neuron_attribution', 'partition', 'radii', 'soften', 'Affinity', 'Capture', 'Partition',
+           'cub_concepts', 'digit_concepts', 'digits', 'download_cub', 'download_imagenette', 'mnist', 'read_concepts',
+           'Polygon', 'digit_network', 'embed_words', 'extract', 'locate', 'mnist_network', 'polygon_network',
+           'score_words', 'Features', 'as_dictionary', 'as_transformer', 'evaluate', 'export_dictionary',
+           'fit_dictionary', 'fit_sae', 'fit_transcoder', 'pooled_codes', 'probe_accuracy', 'stability', 'top_examples',
+           'Evaluation', 'LinearEncoder', 'SparseAutoencoder', 'Stability', 'Transcoder', 'align', 'budget_coverage',
+           'calibrate', 'cone_fit', 'cone_project', 'containment', 'null_dictionary', 'Alignment', 'ConeFit',
+           'evaluate_cbm', 'fit_cbm', 'fit_word_cbm', 'intervention_curve', 'vote_concepts', 'BottleneckScores',
+           'ConceptBottleneck', 'Explanation', 'benchmark', 'load', 'run_report', 'CentroidAffinityError',
+           'CentroidAffinityWarning', 'Dictionary', 'FormatError', 'InputError', 'InputTypeError', 'NotFoundError',
+           'ReportError', 'Rows']
 
 # %% ../nbs/package/00_package.ipynb #b002c774
 from typing import TYPE_CHECKING
 
 from . import experiments, pages, plots
 from .auditing.audit import audit
+from .auditing.contributions import atom_contributions
+from .auditing.edits import Edit
+from .auditing.erasing import erase
 from .auditing.findings import Audit
 from .auditing.one_space import SpaceAudit
 from .auditing.prompts import prompt_attribution
+from .auditing.reliance_table import reliance
 from .auditing.splicing import SplicedAccuracy, spliced_accuracy
+from .auditing.steering import steer
 from .auditing.sweeps import sweep
+from .auditing.usage import Usage
 from .concepts.bottleneck import ConceptBottleneck, Explanation
 from centroid_affinity.concepts.interventions import (
     BottleneckScores,
@@ -75,6 +82,7 @@ from .dictionaries.probes import probe_accuracy
 from .dictionaries.transcoder import Transcoder, fit_transcoder
 from .dictionaries.wrapped import as_dictionary, as_transformer
 from .features.extraction import extract
+from .features.located import locate
 from .features.small_networks import digit_network, mnist_network, polygon_network
 from .features.store import Features
 from .features.words import embed_words, score_words
@@ -104,6 +112,8 @@ _all_ = [
     # auditing
     "audit", "prompt_attribution", "spliced_accuracy", "sweep", "Audit",
     "SpaceAudit", "SplicedAccuracy",
+    # reliance
+    "atom_contributions", "erase", "reliance", "steer", "Edit", "Usage",
     # geometry
     "affinity", "affinity_map", "affinity_path", "ball", "capture", "centroids", "drift",
     "effective_dimension", "harden", "local_centroids", "neuron_attribution", "partition", "radii",
@@ -112,8 +122,8 @@ _all_ = [
     "cub_concepts", "digit_concepts", "digits", "download_cub", "download_imagenette", "mnist",
     "read_concepts", "Polygon",
     # features
-    "digit_network", "embed_words", "extract", "mnist_network", "polygon_network", "score_words",
-    "Features",
+    "digit_network", "embed_words", "extract", "locate", "mnist_network", "polygon_network",
+    "score_words", "Features",
     # dictionaries
     "as_dictionary", "as_transformer", "evaluate", "export_dictionary", "fit_dictionary", "fit_sae",
     "fit_transcoder", "pooled_codes", "probe_accuracy", "stability", "top_examples", "Evaluation",

@@ -95,3 +95,23 @@ def tiny_vit(tmp_path_factory):
         vit = timm.create_model("test_vit", **sizes)
     timm.models._hub.save_for_hf(vit, folder, model_args=sizes, safe_serialization=True)
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_gpt(tmp_path_factory):
+    """The folder of a random GPT-2 with seven words."""
+    import tokenizers
+    import transformers
+
+    from centroid_affinity.core.devices import seeded
+
+    folder, known = tmp_path_factory.mktemp("gpt"), ["cat", "dog", "red", "not", "a", "the", "<b>"]
+    vocabulary = {word: n for n, word in enumerate(known)}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="a"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "bos_token_id": 4, "eos_token_id": 4}
+    with seeded(0):
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=7, **sizes))
+    model.save_pretrained(folder)
+    return str(folder)

@@ -5,6 +5,7 @@
 # %% ../../nbs/7_auditing/705_audit_page.ipynb #2b26034a
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
@@ -13,6 +14,7 @@ from .explorer import audit_explorer, standing
 from .findings import Audit, has_class_scores, title_of
 from .one_space import SpaceAudit
 from .sizes import ROWS_PER_ATOM
+from .usage_page import usage_section
 from ..core.errors import check_choice
 from ..core.html import Html, asset, figure, render
 from ..core.style import COLOURS, FAMILY_NAMES, METRICS, axes, literal
@@ -35,7 +37,7 @@ _STANDINGS = dict(enumerate(["not encoded", "cannot tell", "encoded", "found"]))
 
 
 def _ranking(result: Audit) -> pd.Index:
-    """The concepts from found to not encoded, over all spaces, and then by their best atom."""
+    """The concepts from used and found to not encoded, and then by their best atom."""
     tables = [space.concepts for space in result.spaces.values()]
     if tables[0].empty:
         return tables[0].index
@@ -79,7 +81,7 @@ def audit(result: Audit, space: str, *, ax: Axes | None = None) -> Axes:
     shown = _ranking(result)[:_MOST_PLOTTED]
     table = result[space].concepts.loc[shown]
     colour = COLOURS[result[space].rows.source["space"]]
-    ax, words = calibration(table, ax=ax, colour=colour), standing(table).map(_STANDINGS)
+    ax, words = calibration(table, ax=ax, colour=colour), (standing(table) % 4).map(_STANDINGS)
     beside = ax.secondary_yaxis("right")
     beside.set_yticks(range(len(table)), words, size=8, color="0.35")
     beside.tick_params(length=0)
@@ -162,39 +164,65 @@ def _facts(result: Audit) -> dict[str, str]:
         facts["Direction"] = "centroids are taken along a given direction of the output"
     return facts
 
-# %% ../../nbs/7_auditing/705_audit_page.ipynb #7035d735
-def _answers(line: Any) -> list[tuple[str, str]]:
-    """A concept's two verdicts in one space, each as a word and a remark."""
+# %% ../../nbs/7_auditing/705_audit_page.ipynb #d855a925
+_Answer = tuple[str, str]  # a word, and a remark
+
+
+def _encoded(line: Any) -> _Answer:
     verdict, _, reason = line.verdict.partition(": ")
-    if verdict == "cannot tell":
-        return [(verdict, reason), ("–", "")]
-    words = ["yes" if passed else "no" for passed in (line.encoded, line.found)]
-    return [(words[0], ""), (words[1], "worse than random atoms" if reason else "")]
+    return (verdict, reason) if verdict == "cannot tell" else ("yes" if line.encoded else "no", "")
+
+
+def _found(line: Any) -> _Answer:
+    if line.verdict.startswith("cannot tell"):
+        return "–", ""
+    return "yes" if line.found else "no", "worse than random atoms" * (": " in line.verdict)
+
+
+def _used(line: Any) -> _Answer:
+    if line.reason:
+        return "cannot tell", ""  # the reason is long, and the section on use gives it
+    return ("yes", f"{line.effect:+.1f} for {line.target}") if line.used else ("no", "")
+
+
+def _column(table: pd.DataFrame, answer: Callable[[Any], _Answer]) -> dict[str, _Answer]:
+    return {line.Index: answer(line) for line in table.itertuples()}
+
+
+def _columns(result: Audit) -> list[tuple[str, dict[str, dict[str, _Answer]]]]:
+    """The table's columns, under their headings. Dictionaries on the same rows share "encoded"."""
+    sharing, groups = defaultdict[int, list[str]](list), []
+    for name, space in result.spaces.items():
+        sharing[id(space.rows)].append(name)
+    for first, *others in sharing.values():
+        columns = {"Encoded": _column(result[first].concepts, _encoded)}
+        for name in (first, *others):
+            columns[f"Found by {name}" if others else "Found"] = _column(
+                result[name].concepts, _found
+            )
+        space = result[first].rows.source["space"]
+        groups.append((space.capitalize() if others else _heading(result, first), columns))
+    if result.usage:
+        table = result.usage.concepts.rename(columns={"class": "target"})
+        groups.append(("Decisions", {"Used": _column(table, _used)}))
+    return groups
 
 # %% ../../nbs/7_auditing/705_audit_page.ipynb #720cf7ce
 def audit_summary(result: Audit) -> Html:
     """The top of the page for `result`: its answer, each concept's verdicts, and its setting."""
-    (first, *_), (headline, *findings) = result.spaces, result.summary()
-    tables = [
-        {line.Index: line for line in s.concepts.itertuples()} for s in result.spaces.values()
-    ]
+    first, (headline, *findings) = next(iter(result.spaces)), result.summary()
     spaces = [space.rows.source["space"] for space in result.spaces.values()]
-    lines = [
-        (
-            concept,
-            urlencode({"space": first, "concept": concept}),
-            [answer for table in tables for answer in _answers(table[concept])],
-        )
-        for concept in _ranking(result)
-    ]
+    usage = result.usage
     return render(
         asset("audit_summary.html"),
         title=title_of(result),
         noun=result.setting["noun"],
         answer=headline[0],
-        headings=[_heading(result, name) for name in result.spaces],
+        figures=headline[1] if not result.targets.names or (usage and len(usage.used)) else "",
         meanings={space: _SPACES[space] for space in spaces if result.setting["model"]},
-        lines=lines,
+        groups=_columns(result),
+        addresses={c: urlencode({"space": first, "concept": c}) for c in _ranking(result)},
+        usage=usage,
         held_out=result.setting["held_out_images"],
         independent=result.setting["independent_images"],
         notes=result.notes,
@@ -279,10 +307,13 @@ def _figure(result: Audit) -> Html:
     import matplotlib.pyplot as plt
 
     n, m = len(result.spaces), min(result.setting["concepts"], _MOST_PLOTTED)
-    size = 2 + 3.7 * n, 1.8 + 0.28 * m
-    fig, grid = plt.subplots(1, n, figsize=size, sharey=True, squeeze=False, layout="constrained")
-    for ax, space in zip(grid[0], result.spaces, strict=True):
+    shape = -(-n // 2), min(n, 2)
+    size = 2 + 3.7 * shape[1], (1.8 + 0.28 * m) * shape[0]
+    fig, grid = plt.subplots(*shape, figsize=size, sharey=True, squeeze=False, layout="constrained")
+    for ax, space in zip(grid.flat, result.spaces, strict=False):
         audit(result, space, ax=ax)
+    for ax in grid.flat[n:]:
+        ax.remove()
     which = "each concept" if m == result.setting["concepts"] else f"the table's first {m} concepts"
     caption = f"The small cone of {which}, beside each null's median ± one standard deviation."
     caption += " Luck alone often goes further than those bars."
@@ -292,11 +323,14 @@ def _figure(result: Audit) -> Html:
 def audit_page(result: Audit, *, heat_maps: bool = True) -> Html:
     """The whole page for `result`. `heat_maps` runs the model again on the images that it shows."""
     template = _NULLS if result.setting["metric_nulls"] else _SCORES
-    alignment = _table(template, result, _PUBLISHED)
+    alignment, usage = _table(template, result, _PUBLISHED), result.usage
+    data, noun = result.extraction.data if result.extraction else None, result.setting["noun"]
     return render(
         asset("audit.html"),
-        noun=result.setting["noun"],
+        noun=noun,
         summary=audit_summary(result),
+        usage=usage_section(usage, data, noun) if usage and not usage.reason else None,
+        differences=result.differences,
         figure=_figure(result) if result.targets.names else None,
         explorer=audit_explorer(result, heat_maps=heat_maps),
         quality=audit_quality(result),

@@ -6,14 +6,18 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .given import file_name
 from .one_space import SpaceAudit
-from ..cones.encoded import WITHIN
+from .usage import Usage
+from .usage_page import usage_findings
+from ..cones.differences import Jackknife, difference
+from ..cones.encoded import BY_ROW, WITHIN
 from ..core.errors import check_choice
 from centroid_affinity.core.files import (
     PathLike,
@@ -23,7 +27,7 @@ from centroid_affinity.core.files import (
     write_table,
 )
 from ..core.html import page_html
-from ..core.results import Result, by_gap, listed
+from ..core.results import Result, listed
 from ..data.joining import Targets
 from ..features.extraction import Extraction
 from ..features.store import Features
@@ -95,23 +99,33 @@ def _shortfall(spaces: _Spaces) -> list[_Finding]:
     claim = "For some concepts, the atoms do worse than atoms that were never trained."
     return [(claim, f"Of the encoded concepts, that is so for {counts}.")]
 
+# %% ../../nbs/7_auditing/704_findings.ipynb #5495d11b
+def differences(jackknives: Mapping[str, Jackknife | None]) -> pd.DataFrame:
+    """For each two dictionaries and each score, the first's mean less the second's."""
+    import pandas as pd
 
-def _comparison(spaces: _Spaces) -> list[_Finding]:
-    if not {"activations", "centroids"} <= spaces.keys():
+    known = {name: [one] for name, one in jackknives.items() if one}
+    tables = {(b, a): difference(known[b], known[a])[0] for a, b in combinations(known, 2)}
+    return pd.concat(tables, names=["dictionary", "against"]) if tables else pd.DataFrame()
+
+
+def _comparison(spaces: _Spaces, table: pd.DataFrame, noun: str) -> list[_Finding]:
+    first, *others = spaces
+    if table.empty or not any(space.concepts.encoded.any() for space in spaces.values()):
         return []
-    tables = [spaces[name].concepts for name in ("centroids", "activations")]
-    both = (tables[0].encoded & tables[1].encoded).fillna(False)
-    if not both.any():
-        return []
-    ours, theirs = (table.observed[both].mean() for table in tables)
-    verdict = by_gap(ours - theirs, "better than", "about as well as", "less well than")
-    return [
-        (
-            f"The centroids' atoms follow the concepts {verdict} the activations' atoms.",
-            f"Over the concepts that are encoded in both ({both.sum():,}), a few atoms correlate "
-            f"at {ours:z.2f} against {theirs:z.2f} on average, from one training run.",
+    findings, atoms = [], "the atoms of the {}" if are_spaces(spaces) else "the atoms of {}"
+    for name in others:
+        line = table.loc[name, first, "cone_correlation"]
+        how = "better than" if line.difference > 0 else "less well than"
+        how = how if line.differs else "about as well as"
+        claim = f"{atoms.format(name)} follow the concepts {how} {atoms.format(first)}."
+        figures = (
+            f"A few atoms correlate with a concept at {line['first']:z.2f} against "
+            f"{line['second']:z.2f} on average. The difference lies between {line.low:+z.3f} and "
+            f"{line.high:+z.3f}, allowing for the luck of the held-out {noun}s but not of training."
         )
-    ]
+        findings.append(("T" + claim[1:], figures))
+    return findings
 
 # %% ../../nbs/7_auditing/704_findings.ipynb #1d94fdd2
 def has_class_scores(spaces: _Spaces) -> bool:
@@ -123,7 +137,7 @@ def _accuracies(spaces: _Spaces, n_held_out: int) -> list[_Finding]:
     if not has_class_scores(spaces):
         return []
     space = next(iter(spaces.values()))
-    first, is_by_class = space.scores, (space.concepts.shuffled != WITHIN).any()
+    first, is_by_class = space.scores, not space.concepts.shuffled.isin([WITHIN, BY_ROW]).all()
     caveat = " Labels by class can spell out the class, whatever they mean." * int(is_by_class)
     smoothed = (first["cbm_accuracy"] * n_held_out + 2) / (n_held_out + 4)  # Agresti and Coull
     noise = 196 * math.sqrt(smoothed * (1 - smoothed) / (n_held_out + 4))
@@ -137,6 +151,24 @@ def _accuracies(spaces: _Spaces, n_held_out: int) -> list[_Finding]:
         )
     ]
 
+# %% ../../nbs/7_auditing/704_findings.ipynb #f9769113
+def _summary(result: Audit) -> list[_Finding]:
+    spaces, usage, setting = result.spaces, result.usage, result.setting
+    if not result.targets.names:
+        return [_atoms_alone(spaces)]
+    tables = {name: space.concepts for name, space in spaces.items()}
+    counts = answer(tables, "dictionary" if setting["given"] else "kind of features")
+    on_use = usage_findings(usage, setting["noun"]) if usage else []
+    leading = int(bool(usage and len(usage.used)))
+    return [
+        *on_use[:leading],
+        (counts, _counts(spaces)),
+        *on_use[leading:],
+        *_shortfall(spaces),
+        *_comparison(spaces, result.differences, setting["noun"]),
+        *_accuracies(spaces, setting["held_out_images"]),
+    ]
+
 # %% ../../nbs/7_auditing/704_findings.ipynb #f739aa37
 @dataclass(frozen=True, repr=False)
 class Audit(Result):
@@ -144,7 +176,9 @@ class Audit(Result):
 
     Dictionaries that were given by name have their parts under those names. `extraction` holds the
     model and the data, if there were any, and `targets` each sample's labels, for the page.
-    `seconds` has the time of each stage.
+
+    `usage` has all that is behind the verdict `used`. `differences` compares each two parts' mean
+    scores, with 95% intervals. `seconds` has the time of each stage.
     """
 
     spaces: dict[str, SpaceAudit]
@@ -153,6 +187,8 @@ class Audit(Result):
     notes: list[str]
     extraction: Extraction | None
     targets: Targets
+    usage: Usage | None
+    differences: pd.DataFrame
     seconds: dict[str, float]
 
     def __getitem__(self, space: str) -> SpaceAudit:
@@ -161,20 +197,17 @@ class Audit(Result):
 
     def summary(self) -> list[tuple[str, str]]:
         """The findings, each as a sentence and the figures behind it."""
-        if not self.targets.names:
-            return [_atoms_alone(self.spaces)]
-        tables = {name: space.concepts for name, space in self.spaces.items()}
-        other = "dictionary" if self.setting["given"] else "kind of features"
-        headline = answer(tables, other), _counts(self.spaces)
-        accuracies = _accuracies(self.spaces, self.setting["held_out_images"])
-        return [headline, *_shortfall(self.spaces), *_comparison(self.spaces), *accuracies]
+        return _summary(self)
 
     def to_dict(self) -> dict[str, Any]:
         spaces = {name: space.to_dict() for name, space in self.spaces.items()}
         if self.setting["metric_nulls"]:
             for name, space in self.spaces.items():
                 spaces[name]["calibration"] = space.calibration.to_dict("index")
-        return {"setting": self.setting, "notes": self.notes, **spaces}
+        facts: dict[str, Any] = {"setting": self.setting, "notes": self.notes}
+        facts["used"] = self.usage.to_dict() if self.usage else None
+        facts["differences"] = self.differences.reset_index().to_dict("records")
+        return facts | spaces
 
     def to_frame(self) -> pd.DataFrame:
         """Every score, for each space's trained and untrained autoencoder."""
@@ -184,8 +217,8 @@ class Audit(Result):
         """Write the page, `audit.html`, and each space's tables and models into `folder`.
 
         Those are `SPACE-concepts.csv`, `SPACE-atoms.csv`, `SPACE-cbm`, and `SPACE-sae` unless the
-        dictionary was given. `page=False` leaves the page out. Files of these names are replaced
-        only with `overwrite`.
+        dictionary was given. `used.csv`, `groups.csv` and `SPACE-contributions.csv` are from
+        `usage`. `page=False` leaves the page out. Files are replaced only with `overwrite`.
         """
         return _save(self, folder, page, overwrite)
 
@@ -201,11 +234,6 @@ class Audit(Result):
 def title_of(result: Audit) -> str:
     model, data = result.setting["model"], result.setting["data"]
     return f"Audit of {model} on {data}" if model else f"Audit of {data}"
-
-
-def file_name(name: str) -> str:
-    """A dictionary's name, as the start of its files' names."""
-    return re.sub(r"[^\w.+=-]+", "_", name).lstrip(".")[:100] or "_"
 
 
 def _scores(spaces: _Spaces) -> pd.DataFrame:
@@ -227,6 +255,11 @@ def _save(result: Audit, folder: PathLike, page: bool, overwrite: bool) -> Path:
         made = {f"{stem}-sae": own, f"{stem}-cbm": space.cbm}
         models |= {key: model for key, model in made.items() if model is not None}
         tables |= {f"{stem}-concepts.csv": space.concepts, f"{stem}-atoms.csv": space.atoms}
+    tables = {name: table.reset_index() for name, table in tables.items()}
+    if usage := result.usage:
+        tables["used.csv"] = usage.concepts.reset_index()
+        tables |= {} if usage.groups is None else {"groups.csv": usage.groups}
+        tables |= {f"{file_name(name)}-contributions.csv": t for name, t in usage.atoms.items()}
     names = [*models, *tables, *["audit.html"] * page]
     check_overwrite([Path(folder, name) for name in names], overwrite)
     markup = page_html(audit_page(result).markup) if page else None
@@ -234,7 +267,7 @@ def _save(result: Audit, folder: PathLike, page: bool, overwrite: bool) -> Path:
     for name, model in models.items():
         model.save(path / name, overwrite=overwrite)
     for name, table in tables.items():
-        write_table(path / name, table.reset_index())
+        write_table(path / name, table)
     if markup:
         write_atomically(path / "audit.html", markup.encode())
     return path

@@ -17,10 +17,16 @@ from .subject import Split, concept_tests
 from ..concepts.bottleneck import ConceptBottleneck
 from ..concepts.interventions import score_concept
 from ..concepts.variants import fit_cbm
-from ..cones.alignment import Alignment, Reference, warn_if_saturated
+from centroid_affinity.cones.alignment import (
+    Alignment,
+    Reference,
+    is_quick_to_regress,
+    warn_if_saturated,
+)
 from ..cones.calibration import by_metric, cone_columns, draw_chance, measure
 from ..cones.code_metrics import ConstantCodesError
-from ..cones.encoded import Array, mean_rows
+from ..cones.differences import Jackknife, jackknife
+from ..cones.encoded import Array
 from centroid_affinity.cones.found import (
     Choice,
     ConceptTests,
@@ -81,7 +87,7 @@ def atom_tables(
 # %% ../../nbs/7_auditing/703_one_space.ipynb #70fa2979
 def class_scores(train: Split, test: Split, **options: Any) -> dict[str, float]:
     """Accuracy by sample: from the commonest class, the concepts, and the features themselves."""
-    seen, new = mean_rows(train.rows), mean_rows(test.rows)
+    seen, new = train.labelled.means, test.labelled.means
     known = train.targets[train.samples]
     reader = fit_cbm(seen, train.labels, known, "independent", **options)
     read, labels = (reader.encode(new) > 0.5).float(), test.concepts
@@ -106,8 +112,10 @@ def mean_scores(scores: Array) -> dict[str, float]:
 def _r2_labels(sae: Dictionary, test: Split, device: torch.device, seed: int) -> float:
     """Held-out R² against the labels, or NaN if they or the codes never vary there."""
     rows = test.measured(seed)
+    if not is_quick_to_regress(len(sae.atoms), len(rows)):
+        return float("nan")
     try:
-        labels = Reference(test.targets.of(rows.sample), rows, [], 0, device, seed)
+        labels = Reference(test.targets.of_rows(rows), rows, [], 0, device, seed)
         return labels.compare_codes(sae)[0].scores["r2_held_out"]
     except ConstantCodesError:
         return float("nan")
@@ -132,7 +140,7 @@ def _label_scores(
     device = sae.atoms.device
     scores = mean_scores(choice.scores) | {"r2_labels": _r2_labels(sae, test, device, seed)}
     if train.has_classes:
-        seen, new = (pooled_codes(sae, split.rows, device=device) for split in (train, test))
+        seen, new = (pooled_codes(sae, s.rows, sparse=True, device=device) for s in (train, test))
         scores["probe_accuracy"] = probe_accuracy(seen, train.labels, new, test.labels)
     return scores
 
@@ -183,7 +191,8 @@ def bottleneck_reference(
 ) -> tuple[ConceptBottleneck, Reference]:
     """The cones paper's joint bottleneck, and its concepts on the held-out rows."""
     cbm = fit_cbm(train.rows, train.rows.labels, train.row_targets(), device=device, seed=seed)
-    return cbm, Reference(cbm, test.measured(seed), ["weights", "patterns"], l1, device, seed)
+    bases = "weights", "patterns"
+    return cbm, Reference(cbm, test.measured(seed), bases, l1, device, seed, quick=True)
 
 
 class Judge:
@@ -212,8 +221,12 @@ class Judge:
 
     @cached_property
     def auc(self) -> list[float]:
-        outputs = pooled_codes(self.bottleneck[0], self.test.rows, device=self.device)
-        return [auc for auc, *_ in map(score_concept, outputs.T, self.test.concepts.T)]
+        cbm, reference = self.bottleneck
+        if self.test.targets.by_row:
+            outputs, labels = cbm.encode(reference.rows), self.test.targets.of_rows(reference.rows)
+        else:
+            outputs, labels = pooled_codes(cbm, self.test.rows), self.test.concepts
+        return [auc for auc, *_ in map(score_concept, outputs.cpu().T, labels.T)]
 
     @cached_property
     def class_scores(self) -> dict[str, float]:
@@ -264,33 +277,35 @@ def _atoms_alone(judge: Judge, given: Dictionary, sae: Dictionary) -> tuple[Spac
     ).to(judge.device)
     scores = _kept(quality), _kept(evaluate(blank, judge.test.rows, device=judge.device))
     concepts = pd.DataFrame(columns=["encoded", "found"], dtype="boolean").rename_axis("concept")
-    ranked = [pd.DataFrame(columns=["concept", "rank", "atom", c]) for c in _RANKED_BY]
+    best = pd.DataFrame(columns=["concept", "rank", "atom", "correlation"])
     atoms = pd.DataFrame({"active": quality.firing.numpy()}).rename_axis("atom")
-    tables = concepts, ranked[0], ranked[1], atoms
+    tables = concepts, best, best.rename(columns={"correlation": "weight"}), atoms
     return SpaceAudit(given, judge.rows, None, {}, *scores, {}, *tables, pd.DataFrame), blank
 
 
-_RANKED_BY = "correlation", "weight"
-
-
-def audit_space(judge: Judge, dictionary: Dictionary, timed: Stopwatch) -> SpaceAudit:
-    """Audit one `dictionary`, and add each stage's seconds to the stopwatch `timed`."""
+def audit_space(
+    judge: Judge, dictionary: Dictionary, timed: Stopwatch
+) -> tuple[SpaceAudit, Jackknife | None]:
+    """The audit of one `dictionary`, and what it takes to compare its scores with another's."""
     sae, splits = placed(dictionary, judge.device), (judge.train, judge.test)
     with timed("scores"):
         space, blank = _atoms_alone(judge, dictionary, sae)
     if not judge.train.targets.names:
-        return space
+        return space, None
     with timed("encoded"):
         tests, encoded = judge.tests, judge.tests.encoded
     with timed("found"):
         choice = tests.choose(sae)
         concepts = verdict_table(encoded, choice, judge.draws(choice.size))
-        best, cones, atoms = atom_tables(concepts, choice, atom_correlations(tests, sae))
+        best, cones, atoms = atom_tables(concepts, choice, atom_correlations(tests, choice))
+        left_out = jackknife(tests, choice)
     with timed("scores"):
         trained = _label_scores(sae, choice, *splits, judge.seed)
         untrained = _label_scores(blank, tests.choose(blank), *splits, judge.seed)
     space = replace(space, concepts=concepts, best_atoms=best, compositions=cones)
     space = replace(space, trained=trained | space.trained, untrained=untrained | space.untrained)
     space = replace(space, atoms=space.atoms.join(atoms))
-    with timed("paper's metrics"):
-        return _with_bottleneck(space, judge, sae, blank) if judge.train.has_classes else space
+    if judge.train.has_classes:
+        with timed("paper's metrics"):
+            space = _with_bottleneck(space, judge, sae, blank)
+    return space, left_out

@@ -5,90 +5,185 @@
 # %% ../../nbs/7_auditing/722_study.ipynb #09e02952
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import nn
 
-from .sizes import Training
+from .decisions import decision_spaces, fit_head
+from .given import chosen_component, request_for, stored_rows_for
+from .sizes import Training, atom_count
 from .stored import open_stored, stored_targets
-from .subject import Concepts, check_sizes, noting, subject_of
+from centroid_affinity.auditing.subject import (
+    Concepts,
+    check_room,
+    check_sizes,
+    subject_of,
+    word_scores,
+)
+from .wrong_rows import check_pilot, check_reconstruction
 from ..core.devices import Device, pick_device, pick_precision
 from ..core.dictionary import Dictionary
-from ..core.errors import check_count
+from ..core.errors import InputError, check_count
 from ..core.files import PathLike
 from ..core.rows import Rows
 from ..core.timing import Stopwatch
 from ..data.joining import Targets
+from ..features.backbones import open_backbone
 from ..features.extraction import Extraction, Request
 from ..features.store import Features
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/7_auditing/722_study.ipynb #d808a830
+# %% ../../nbs/7_auditing/722_study.ipynb #f17caa7c
 SPACES = "activations", "centroids"
 
 
 @dataclass(frozen=True)
-class Study:
-    """The `rows` of each part of an audit by name, and its dictionary if one was given."""
+class Plan:
+    """The audit's arguments, but for the model and the data."""
 
-    rows: dict[str, Rows]
-    dictionaries: dict[str, Dictionary]
+    concepts: Concepts
+    request: Request
+    training: Training
+    dictionaries: dict[str | None, Dictionary] = field(default_factory=dict)
+    vocabulary: Any = None
+    used: bool = True
+    device: Device = None
+    cache: PathLike | None = None
+
+    @property
+    def spaces(self) -> list[str]:
+        spaces = self.request.spaces
+        return [spaces] if isinstance(spaces, str) else list(dict.fromkeys(spaces))
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some rows, the extraction that made them if there was one, and any given dictionary."""
+
+    rows: Rows
+    job: Extraction | None = None
+    dictionary: Dictionary | None = None
+
+
+@dataclass(frozen=True)
+class Study:
+    """An audit's parts by name, their concepts, and the features that show the decisions.
+
+    `words` are the scores that name atoms, and `head` is a probe that stands in for a classifier.
+    """
+
+    parts: dict[str, Part]
     targets: Targets
     setting: dict[str, Any]
-    notes: list[str]
     features: Features | None
-    job: Extraction | None
     precision: str
     device: torch.device
-    seed: int
+    words: pd.DataFrame | None = None
+    head: nn.Module | None = None
+
+# %% ../../nbs/7_auditing/722_study.ipynb #58ad3b52
+def _own_job(model: Any, data: Any, plan: Plan) -> Extraction:
+    """Gradients lie beside the activations, which stand in until it is known whose they are."""
+    spaces = ["activations" if space == "gradients" else space for space in plan.spaces]
+    if "logits" in spaces:
+        raise InputError("The logits are the decisions, and no features. Take them out of spaces.")
+    job = Extraction(model, data, replace(plan.request, spaces=spaces), plan.device)
+    check_sizes(job, plan.training.expansion, plan.training.k, plan.training.steps)
+    return job
 
 
-def model_study(
-    model: Any,
-    data: Any,
-    concepts: Concepts,
-    dictionary: Any,
-    request: Request,
-    training: Training,
-    device: Device,
-    cache: PathLike | None,
-    timed: Stopwatch,
-) -> Study:
-    notes = list[str]()
-    with noting(notes):
-        with timed("opening"):
-            job = Extraction(model, data, request, device)
-            check_sizes(job, training.expansion, training.k, training.steps)
-            subject = subject_of(job, concepts, cache, needs_classes=False)
-        with timed("extraction"):
-            features = job.run(cache)
-    rows = {space: features[space] for space in features.spaces}
-    how = job.precision, job.device, job.seed
-    return Study(rows, {}, subject.targets, subject.setting, notes, features, job, *how)
+def _given_jobs(model: Any, data: Any, plan: Plan) -> dict[str | None, Extraction]:
+    backbone, jobs = open_backbone(model), {}
+    for name, dictionary in plan.dictionaries.items():
+        request = request_for(dictionary, backbone, plan.request)
+        jobs[name] = job = Extraction(backbone, data, request, plan.device)
+        data = job.data
+        check_pilot(dictionary, job, name or "dictionary")
+        check_room(len(data.samples), *dictionary.atoms.shape)
+    return jobs
+
+# %% ../../nbs/7_auditing/722_study.ipynb #9eda62e2
+def _given_parts(
+    jobs: dict[str | None, Extraction], plan: Plan, extra: list[str]
+) -> tuple[dict[str, Part], Features]:
+    alike = defaultdict[Any, dict[str | None, str]](dict)
+    for name, job in jobs.items():
+        r = job.request
+        alike[r.component, r.choice, r.centre_rows, r.prepend_bos, r.sharpness][name] = r.spaces[0]
+    parts, passes = {}, list[Features]()
+    for spaces in alike.values():
+        wanted = [*spaces.values(), *extra * (not passes)]
+        passes.append((job := jobs[next(iter(spaces))].derive(spaces=wanted)).run(plan.cache))
+        for name, space in spaces.items():
+            parts[name] = Part(passes[-1][space], job, plan.dictionaries[name])
+    return {name or job.request.spaces[0]: parts[name] for name, job in jobs.items()}, passes[0]
 
 
-def stored_study(
-    data: Any,
-    concepts: Concepts,
-    dictionary: Any,
-    request: Request,
-    training: Training,
-    device: Device,
-) -> Study:
-    notes, seed, where = (
-        list[str](),
-        check_count("seed", request.choice.seed, 0),
-        pick_device(device),
-    )
-    with noting(notes):
-        stored = open_stored(data, seed)
-        targets, setting = stored_targets(stored, data, concepts)
-    spaces = [request.spaces] if isinstance(request.spaces, str) else request.spaces
-    if tuple(spaces) == SPACES:
-        spaces = [space for space in SPACES if space in stored.spaces] or stored.spaces
-    rows = {space: stored.rows(request.component, space) for space in spaces}
-    how = pick_precision(request.precision, where), where, seed
-    return Study(rows, {}, targets, setting, notes, stored.features, None, *how)
+def _own_parts(
+    job: Extraction, plan: Plan, extra: list[str]
+) -> tuple[dict[str, Part], Features, nn.Module | None]:
+    head = None
+    if "gradients" in plan.spaces and "embedding" in decision_spaces(job) and job.why_no_logits():
+        head = fit_head(job.derive(spaces="embedding").run(plan.cache)["embedding"])
+    job = job.derive(spaces=[*plan.spaces, *extra], head=head)
+    features = job.run(plan.cache)
+    return {space: Part(features[space], job) for space in plan.spaces}, features, head
+
+# %% ../../nbs/7_auditing/722_study.ipynb #199498b1
+def model_study(model: Any, data: Any, plan: Plan, timed: Stopwatch) -> Study:
+    """Check a `plan` on a `model` and its `data`, and then extract its rows."""
+    concepts, words, head = plan.concepts, None, None
+    with timed("opening"):
+        if not plan.dictionaries:
+            plan = replace(plan, request=concepts.fitting(plan.request))
+        jobs = _given_jobs(model, data, plan) if plan.dictionaries else {}
+        job = next(iter(jobs.values())) if jobs else _own_job(model, data, plan)
+    with timed("concepts"):
+        if concepts.are_words:
+            words = word_scores(job, concepts.given, concepts.word_model, plan.cache)
+        subject = subject_of(job, concepts if words is None else Concepts(words), None, False)
+        if plan.vocabulary is not None:
+            words = word_scores(job, plan.vocabulary, concepts.word_model, plan.cache)
+    with timed("extraction"):
+        extra = decision_spaces(job) if plan.used and subject.targets.names else []
+        if jobs:
+            parts, features = _given_parts(jobs, plan, extra)
+        else:
+            parts, features, head = _own_parts(job, plan, extra)
+    how = job.precision, job.device
+    return Study(parts, subject.targets, subject.setting, features, *how, words, head)
+
+# %% ../../nbs/7_auditing/722_study.ipynb #220cd9b8
+def stored_study(data: Any, plan: Plan) -> Study:
+    """Check a `plan` on the stored rows in `data`."""
+    request, device, parts = plan.request, pick_device(plan.device), {}
+    if request.choice.tokens or request.transform or request.direction is not None:
+        raise InputError(
+            "tokens, transform and direction need a model. Stored rows are as they are."
+        )
+    if plan.vocabulary is not None:
+        raise InputError("A vocabulary is scored on images. Pass the model and its data.")
+    stored = open_stored(data, check_count("seed", request.choice.seed, 0))
+    targets, setting = stored_targets(stored, data, plan.concepts)
+    for name, dictionary in plan.dictionaries.items():
+        rows = stored_rows_for(dictionary, stored, request)
+        check_reconstruction(dictionary, rows, name or "dictionary")
+        parts[name or rows.source["space"]] = Part(rows, None, dictionary)
+    if not parts:
+        usual = [space for space in SPACES if space in stored.spaces] or stored.spaces
+        spaces = usual if tuple(plan.spaces) == SPACES else plan.spaces
+        parts = {space: Part(stored.rows(chosen_component(request), space)) for space in spaces}
+    for part in parts.values():
+        own = atom_count(*part.rows.shape, plan.training.expansion, plan.training.k)
+        n_atoms = len(part.dictionary.atoms) if part.dictionary else own
+        check_room(len(stored.data.samples), n_atoms, part.rows.width)
+    precision = pick_precision(request.precision, device)
+    return Study(parts, targets, setting, stored.features, precision, device)

@@ -9,8 +9,9 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -32,9 +33,14 @@ from ..core.rows import Rows, Samples, samples_of
 from ..data.annotations import is_word_list, join_concepts
 from ..data.cub import cub_concepts
 from ..data.joining import Targets, join_samples
+from ..data.marks import is_located
 from ..data.sources import Data
 from ..features.extraction import Extraction, Request
+from ..features.located import located_targets
 from ..features.words import DEFAULT_MODEL, score_words
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # %% auto #0
 __all__ = []
@@ -114,7 +120,7 @@ def _learnable(targets: Targets, train: Tensor, noun: str) -> Targets:
         warn(f"Concepts that never vary among the training {noun}s are left out: {some(flat)}.")
     return targets.columns(varies)
 
-# %% ../../nbs/7_auditing/702_subject.ipynb #796c7221
+# %% ../../nbs/7_auditing/702_subject.ipynb #261c264a
 @dataclass(frozen=True)
 class Concepts:
     """The arguments that say what the concepts are."""
@@ -126,7 +132,17 @@ class Concepts:
 
     @property
     def are_words(self) -> bool:
-        return is_word_list(self.given, self.key, self.columns)
+        return not self.have_places and is_word_list(self.given, self.key, self.columns)
+
+    @cached_property
+    def have_places(self) -> bool:
+        return is_located(self.given, self.columns)
+
+    def fitting(self, request: Request) -> Request:
+        """The `request`, with a row for each patch or token if the concepts have places."""
+        if request.choice.tokens or not self.have_places:
+            return request
+        return replace(request, choice=replace(request.choice, tokens="patches"))
 
     def joined(self, data: Data) -> tuple[Targets, str]:
         """Each sample's values in a table, or its default concepts, and where they came from."""
@@ -136,7 +152,7 @@ class Concepts:
             raise InputError("key and columns apply to a table. Give one as concepts.")
         return _without_a_table(data.samples, data.cub)
 
-
+# %% ../../nbs/7_auditing/702_subject.ipynb #92146575
 def settled(
     data: Data, noun: str, usable: tuple[Tensor, Tensor], targets: Targets, origin: str
 ) -> tuple[Targets, dict[str, Any]]:
@@ -154,12 +170,19 @@ def settled(
     }
 
 
+def word_scores(
+    job: Extraction, words: Any, word_model: PathLike, cache: PathLike | None
+) -> pd.DataFrame:
+    """Each word's fit to each of the job's images."""
+    how: dict[str, Any] = {"precision": job.precision, "device": job.device, "seed": job.seed}
+    folder = cache and Path(cache).expanduser() / "words"
+    return score_words(job.data, words, word_model, cache=folder, **how)
+
+
 def _joined(job: Extraction, asked: Concepts, cache: PathLike | None) -> tuple[Targets, str]:
     if asked.are_words:
-        how: dict[str, Any] = {"precision": job.precision, "device": job.device, "seed": job.seed}
-        folder = cache and Path(cache).expanduser() / "words"
-        asked = Concepts(score_words(job.data, asked.given, asked.word_model, cache=folder, **how))
-    return asked.joined(job.data)
+        asked = Concepts(word_scores(job, asked.given, asked.word_model, cache))
+    return located_targets(asked.given, job, asked.key, asked.columns) or asked.joined(job.data)
 
 # %% ../../nbs/7_auditing/702_subject.ipynb #25780153
 _WIDEST = 8192
@@ -205,7 +228,7 @@ def subject_of(
     job: Extraction, concepts: Concepts, cache: PathLike | None, needs_classes: bool
 ) -> Subject:
     """The subject of a checked extraction."""
-    notes, noun = list[str](), "text" if job.inputs.texts else "image"
+    notes, noun = list[str](), job.data.noun
     with noting(notes):
         usable = usable_samples(job.data.samples, noun, needs_classes)
         targets, facts = settled(job.data, noun, usable, *_joined(job, concepts, cache))
@@ -260,7 +283,16 @@ class Split:
         return self.targets.of(self.samples)
 
     def row_targets(self) -> Targets:
-        return self.targets[self.rows.sample]
+        if not self.targets.by_row:
+            return self.targets[self.rows.sample]
+        labels = self.targets.of_rows(self.rows)
+        return Targets(self.targets.names, labels, torch.arange(len(labels)))
+
+    @cached_property
+    def labelled(self) -> Labelled:
+        by_row = self.targets.by_row
+        labels = self.targets.of_rows(self.rows) if by_row else self.concepts
+        return Labelled(self.rows, labels.numpy(), self.labels.numpy(), by_row)
 
     def measured(self, seed: int) -> Rows:
         """The rows that the cone metrics see."""
@@ -271,5 +303,4 @@ class Split:
 
 def concept_tests(train: Split, test: Split, device: torch.device, seed: int) -> ConceptTests:
     """The tests of "encoded" and "found" on two splits."""
-    seen, new = (Labelled(s.rows, s.concepts.numpy(), s.labels.numpy()) for s in (train, test))
-    return ConceptTests(seen, new, train.targets.names, device, seed)
+    return ConceptTests(train.labelled, test.labelled, train.targets.names, device, seed)

@@ -55,14 +55,15 @@ def _check_bottleneck(cbm: object) -> None:
 
 def score_concept(guesses: Tensor, values: Tensor) -> tuple[float, float, int, int]:
     """AUC and F1 of `guesses` against true `values`, and the counts of present and known rows."""
-    from sklearn.metrics import roc_auc_score
+    from scipy.stats import rankdata
 
     guesses, truth = guesses[~values.isnan()], values[~values.isnan()] >= 0.5
     present, known, chosen = int(truth.sum()), len(truth), guesses > 0.5
     if present in (0, known):  # nothing to tell apart
         return torch.nan, torch.nan, present, known
     f1 = 2 * int((chosen & truth).sum()) / (int(chosen.sum()) + present)
-    return float(roc_auc_score(truth.numpy(), guesses.numpy())), f1, present, known
+    wins = rankdata(guesses.double())[truth.numpy()].sum() - present * (present + 1) / 2
+    return float(wins / present / (known - present)), f1, present, known
 
 # %% ../../nbs/6_concepts/605_interventions.ipynb #fe979e4b
 def evaluate_cbm(
