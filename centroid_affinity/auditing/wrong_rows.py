@@ -29,7 +29,8 @@ _ROWS = 512
 
 
 def _few(rows: Rows) -> Rows:
-    return rows[torch.randperm(len(rows), generator=generator(0))[:_ROWS].sort().values]
+    few: Rows = rows[torch.randperm(len(rows), generator=generator(0))[:_ROWS].sort().values]
+    return few
 
 
 @torch.no_grad()

@@ -33,7 +33,10 @@ def _reading(path: Path) -> Iterator[None]:
     except Exception as error:  # each parser has its own errors, and pickle's may be of any kind
         cause = (str(error).strip() or type(error).__name__).splitlines()[0][:120]
         problem = f"is damaged ({cause})" if path.exists() else "is missing"
-        remedy = "Fetch or save the checkpoint again; in a clone, run `git lfs pull`."
+        remedy = (
+            "Fetch or save the checkpoint again; in a clone, run `git lfs pull`. If it is in a "
+            "format of your own, use as_dictionary."
+        )
         raise FormatError(f"{path} {problem}. {remedy}") from error
 
 
@@ -56,7 +59,7 @@ def _unpickled(path: Path) -> Any:
             return torch.load(content, map_location="cpu", weights_only=True)
         except Exception as error:
             if not (wanted := re.search(r"GLOBAL (\S+)", str(error))):
-                raise
+                raise ValueError("torch cannot read it") from error
             raise FormatError(
                 f"{path} holds a Python object ({wanted[1]}), and opening it could run code. If "
                 "you trust it, open it with its own library, and save only its state_dict()."
@@ -139,7 +142,7 @@ class ForeignSettings:
 class ForeignSae(ForeignSettings):
     """Another library's settings and tensors. `name` is what messages call them.
 
-    They may come from a `folder`. `has_units` says that the user gave the rows' mean or scale.
+    They may come from a `folder`. `given` has "mean" and "scale" if the user gave them.
     """
 
     def __init__(
@@ -148,10 +151,10 @@ class ForeignSae(ForeignSettings):
         settings: Mapping[str, Any],
         tensors: Mapping[str, Tensor],
         folder: Path = Path(),
-        has_units: bool = False,
+        given: Collection[str] = (),
     ) -> None:
         super().__init__(name, settings)
-        self.tensors, self.folder, self.has_units = dict(tensors), folder, has_units
+        self.tensors, self.folder, self.given = dict(tensors), folder, given
 
     def length(self, name: str) -> int:
         """The length of the vector called `name`, where no setting gives it."""

@@ -30,6 +30,7 @@ from centroid_affinity.dictionaries.foreign_files import (
     ForeignSae,
     foreign_settings,
     foreign_tensors,
+    known,
 )
 from .imported import Imported, fold_units
 from centroid_affinity.dictionaries.language_formats import (
@@ -80,9 +81,9 @@ def _fold_given(sae: Imported, mean: Any, scale: Any) -> None:
 
 def read_dictionary(file: Path, mean: Any = None, scale: Any = None) -> Dictionary:
     """The dictionary that is known by this `file`, for rows with this `mean` and `scale`."""
-    folder, has_units = file.parent, mean is not None or scale is not None
+    folder, given = file.parent, known(mean=mean, scale=scale)
     if file.name not in _FORMATS:
-        if has_units:
+        if given:
             raise InputError(f"mean and scale are for other libraries' files, and {file} is ours.")
         return load_dictionary(folder)
     form = _FORMATS[file.name]
@@ -90,8 +91,8 @@ def read_dictionary(file: Path, mean: Any = None, scale: Any = None) -> Dictiona
     settings = foreign_settings(folder / form.settings) if has_settings else {}
     name, place = f"The checkpoint in {folder}", folder.resolve()
     with own_modes(grad=False):
-        sae = form.read(ForeignSae(name, settings, foreign_tensors(file), place, has_units))
-        if has_units:
+        sae = form.read(ForeignSae(name, settings, foreign_tensors(file), place, given))
+        if given:
             _fold_given(sae, mean, scale)
     return sae
 

@@ -60,8 +60,8 @@ def _modernise(foreign: ForeignSae) -> None:
         settings["normalize_activations"] = "expected_average_only_in" if flag else "none"
     site = {key.replace("hook_point", "hook_name"): value for key, value in settings.items()}
     site.setdefault("hook_head_index", settings.get("hook_point_head_index"))
+    site.setdefault("prepend_bos", True)
     if str(site.get("hook_name")).startswith("blocks."):
-        site.setdefault("prepend_bos", True)
         site.setdefault("model_from_pretrained_kwargs", dict.fromkeys(_ON_BY_DEFAULT, True))
     settings.setdefault("metadata", site)
     for name in ("scaling_factor", "finetuning_scaling_factor"):
@@ -71,7 +71,7 @@ def _modernise(foreign: ForeignSae) -> None:
 
 def _normalisation(foreign: ForeignSae) -> str:
     option = "normalize_activations"
-    if foreign.settings.get(option) == "expected_average_only_in" and foreign.has_units:
+    if foreign.settings.get(option) == "expected_average_only_in" and "scale" in foreign.given:
         return "none"
     if foreign.settings.get(option) in ("expected_average_only_in", "covariance_whitening"):
         raise foreign.refuse(

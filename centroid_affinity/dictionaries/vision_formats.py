@@ -50,8 +50,8 @@ _SAEV_TOKENS |= {"cls": "cls", "special": "cls", "meanpool": "mean", "all": "all
 
 def _saev_site(foreign: ForeignSae) -> dict[str, Any]:
     data = foreign.section("train_data" if "train_data" in foreign.settings else "data")
-    for option in ("scale_mean", "scale_norm"):
-        if data.settings.get(option) and not foreign.has_units:
+    for option, unit in (("scale_mean", "mean"), ("scale_norm", "scale")):
+        if data.settings.get(option) and unit not in foreign.given:
             raise data.refuse(
                 option,
                 "It was trained on (x - mean) / scale, and saev saves neither. Give them: "

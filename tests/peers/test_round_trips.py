@@ -1,10 +1,13 @@
-"""Codes and reconstructions against the real SAELens, sparsify and overcomplete."""
+"""Codes and reconstructions against the real libraries."""
 
 import json
 import os
+from dataclasses import asdict
 
+import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import centroid_affinity as ca
 from centroid_affinity.core.devices import seeded
@@ -40,6 +43,8 @@ def _seeded():
 def scrambled(sae):
     """A new autoencoder's biases are zero, and would hide a mistake in their use."""
     for name, value in sae.state_dict().items():
+        if not value.is_floating_point():
+            continue
         value.copy_(0.3 * torch.randn(value.shape))
         if "threshold" in name:
             value.abs_().add_(0.2)
@@ -134,7 +139,7 @@ def test_an_old_topk_file_that_calls_itself_standard(lens, tmp_path):
     sae = lens.SAE.load_from_disk(tmp_path)
     for dictionary in (ca.load(tmp_path), ca.as_dictionary(sae)):
         assert_same(dictionary, *lens_results(sae))
-        assert dictionary.source == {"hook_name": "mlp"}
+        assert dictionary.source == {"hook_name": "mlp", "prepend_bos": True}
 
 
 def test_what_sae_lens_has_and_we_lack_is_refused_by_name(lens):
@@ -236,3 +241,71 @@ def test_overcomplete(overcomplete, name, options, is_training):
 def test_overcomplete_without_its_threshold(overcomplete):
     with pytest.raises(ca.InputError, match="running_threshold"):
         ca.as_dictionary(overcomplete.BatchTopKSAE(WIDTH, ATOMS))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_saev(tmp_path):
+    nn, config = (pytest.importorskip(f"saev.{name}") for name in ("nn", "config"))
+    sae = scrambled(nn.SparseAutoencoder(config.SparseAutoencoder(d_vit=WIDTH, exp_factor=4)))
+    nn.dump(str(tmp_path / "sae.pt"), sae)
+    (tmp_path / "config.json").write_text(json.dumps(asdict(config.Train(sae=sae.cfg))))
+    mean = X.mean(0)
+    rebuilt, codes, _ = nn.load(str(tmp_path / "sae.pt"))((X - mean) / 2)
+    loaded = ca.load(tmp_path, mean=mean, scale=2)
+    assert_same(loaded, codes, mean + 2 * rebuilt)
+    assert loaded.source == {"hook_name": "blocks.-2.hook_resid_post", "tokens": "patches"}
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        *((name, ()) for name in ("AutoEncoder", "AutoEncoderNew")),
+        *((name, ()) for name in ("GatedAutoEncoder", "JumpReluAutoEncoder")),
+        *((name, (5,)) for name in ("AutoEncoderTopK", "BatchTopKSAE")),
+        ("MatryoshkaBatchTopKSAE", (5, [8, ATOMS - 8])),
+    ],
+)
+def test_dictionary_learning(tmp_path, name, arguments):
+    utils = pytest.importorskip("dictionary_learning.utils")
+    torch.save(
+        scrambled(getattr(utils, name)(WIDTH, ATOMS, *arguments)).state_dict(), tmp_path / "ae.pt"
+    )
+    trainer = {"dict_class": name, "activation_dim": WIDTH, "dict_size": ATOMS, "k": 5}
+    (tmp_path / "config.json").write_text(json.dumps({"trainer": trainer}))
+    sae, _ = utils.load_dictionary(str(tmp_path), "cpu")
+    assert_same(ca.load(tmp_path), sae.encode(X), sae(X))
+
+
+@pytest.mark.parametrize("release", [2, 3])
+def test_gemma_scope_as_sae_lens_reads_it(lens, tmp_path, monkeypatch, release):
+    """Gemma Scope has no package. SAELens's loaders are what its users run."""
+    loaders = lens.loading.pretrained_sae_loaders
+    tensors = new_lens(lens, "JumpReLU").state_dict()
+    if release == 2:
+        names = "google/gemma-scope-2b-pt-mlp", "layer_20/width_16k/average_l0_71"
+    else:
+        names = "google/gemma-scope-2-1b-pt", "attn_out/layer_7_width_16k_l0_small"
+    (folder := tmp_path.joinpath(*names)).mkdir(parents=True)
+    if release == 2:
+        np.savez(folder / "params.npz", **{name: value.numpy() for name, value in tensors.items()})
+    else:
+        save_file(
+            {name.lower(): value for name, value in tensors.items()}, folder / "params.safetensors"
+        )
+        config = {"architecture": "jump_relu", "model_name": "google/gemma-3-1b-pt"}
+        (folder / "config.json").write_text(json.dumps(config))
+
+    def download(repo_id, filename, subfolder="", **_):
+        return str(tmp_path / repo_id / subfolder / filename)
+
+    monkeypatch.setattr(loaders, "hf_hub_download", download)
+    monkeypatch.setattr(
+        loaders, "get_safetensors_tensor_shapes", lambda *_: {"w_enc": [WIDTH, ATOMS]}
+    )
+    loader = getattr(loaders, f"gemma_{release}_sae_huggingface_loader")
+    config, state, _ = loader(*names, cfg_overrides={"d_in": WIDTH, "d_sae": ATOMS})
+    sae = lens.SAE.from_dict(loaders.handle_config_defaulting(config))
+    sae.load_state_dict(state)
+    loaded = ca.load(folder)
+    assert_same(loaded, *lens_results(sae))
+    assert loaded.source["hook_name"] == sae.cfg.metadata.hook_name
