@@ -172,7 +172,8 @@ def _choices(
     if tests.device.type != "cpu":
         return (tests.choose(nulls.with_atoms(group.atoms(n), k)) for n in range(len(group)))
     codes = [null_codes(group, rows, nulls.mean, k, each) for rows in tests.rows]
-    return list(each(partial(choice_from, tests), *codes))
+    is_small = len(tests.names) * max(codes[0][0].shape) <= 2**21  # each thread has such tables
+    return list((each if is_small else map)(partial(choice_from, tests), *codes))
 
 
 def null_scores(

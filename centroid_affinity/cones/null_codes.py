@@ -79,6 +79,7 @@ class Picked:
 
 # %% ../../nbs/5_cones/515_null_codes.ipynb #1dfad44c
 _ROOM = 2**27  # numbers
+_MANY_ATOMS = 256
 
 
 def related_draws(
@@ -94,7 +95,8 @@ def related_draws(
             used, index = picks.unique(return_inverse=True)
             yield Picked(unit_rows(nulls.centred(used)), index.numpy())
         else:
-            weights = balanced_signs()[:size] if size > 5 else np.eye(size, dtype=np.float32)
+            is_shared = size > 5 and n_atoms >= _MANY_ATOMS
+            weights = balanced_signs()[:size] if is_shared else np.eye(size, dtype=np.float32)
             yield Mixed(nulls.directions(kind, weights.shape[1] * n_atoms, source), weights)
 
 # %% ../../nbs/5_cones/515_null_codes.ipynb #bc70c647

@@ -35,12 +35,12 @@ def test_shared_products_give_each_draws_own_scores(room, monkeypatch):
     tests, nulls = ConceptTests(*halves, [*"abc"], CPU, seed=0), Nulls(halves[0].rows, CPU)
     source = null_generator(0)
     groups = [
-        g for kind in NULLS for g in null_codes.related_draws(nulls, kind, 40, 9, 1800, source)
+        g for kind in NULLS for g in null_codes.related_draws(nulls, kind, 260, 9, 1800, source)
     ]
     plain = [
         tests.choose(nulls.with_atoms(g.atoms(n), 3)).scores for g in groups for n in range(len(g))
     ]
-    shared = null_scores(tests, nulls, (40, 3), draws=9)
+    shared = null_scores(tests, nulls, (260, 3), draws=9)
     assert shared.reshape(27, 2, 3) == pytest.approx(np.array(plain), abs=1e-4)
 
 

@@ -244,7 +244,13 @@ def test_a_table_is_joined_to_both_splits():
         sae, table.sample(frac=1, random_state=0), test, per_concept=True, train=train
     )
     pd.testing.assert_frame_equal(found, ca.calibrate(sae, table, rows, per_concept=True))
-    assert list(found.encoded) == [True, True, True, False, False]
+    assert list(found.encoded[:3]) == [True] * 3
+
+    # One coin passes by luck one time in twenty, so the control is many of them.
+    odds = 0.1 + 0.8 * rows.labels.numpy()[:, None] / 9
+    coins = np.random.default_rng(0).random((len(rows), 100)) < odds
+    p = encoded(rows.tensor(), coins, rows.labels.numpy()).encoded_p
+    assert rarely((p <= 0.05).sum(), len(p)) and kstest(p, "uniform").pvalue > 0.001
 
     line, by_class = found.loc["painted dot"], test.labels.numpy()
     pair = pd.DataFrame({"code": sae.encode(test)[:, line.best_atom].numpy()})
@@ -262,9 +268,9 @@ def test_a_draw_of_a_null_is_neither_better_nor_worse_than_that_null(null):
         labels = present[:, :24].double().numpy()
         halves = [Labelled(as_rows(x[i::2]), labels[i::2], np.zeros(500, int)) for i in (0, 1)]
         tests = ConceptTests(*halves, [*map(str, range(24))], torch.device("cpu"), seed)
-        draws = null_scores(tests, Nulls(halves[0].rows, tests.device), (64, 3))
+        draws = null_scores(tests, Nulls(halves[0].rows, tests.device), (256, 3))
         for other in range(100, 120):
-            choice = tests.choose(ca.null_dictionary(x[::2], null, n_atoms=64, k=3, seed=other))
+            choice = tests.choose(ca.null_dictionary(x[::2], null, n_atoms=256, k=3, seed=other))
             alone = draws[[NULLS.index(null)]]
             better.append(against_nulls(choice.scores, alone)[0][0])
             worse.append(against_nulls(choice.scores, alone)[1][0])
