@@ -159,6 +159,9 @@ def sweep_summary(table: pd.DataFrame) -> Html:
     """The `table` from `sweep`: its verdicts, failed cells, a plot, and means over seeds."""
     done, failed = table[table.error.isna()], table.error.dropna()
     facts = {"Cells": f"{len(done):,} finished and {len(failed):,} failed"}
+    if "noun" in table:
+        noun, unit = table.noun.iloc[0], table.labels_by.iloc[0]
+        facts["Scored on"] = f"held-out {noun}s" + f", {unit} by {unit}" * (unit != noun)
     title = f"Sweep of {table.model.iloc[0]}"
     if done.empty:
         return heading(title, facts, notes=failed.unique())

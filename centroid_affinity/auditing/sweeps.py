@@ -53,6 +53,7 @@ from centroid_affinity.core.files import (
 from ..core.results import ResultCache
 from ..core.rows import Rows
 from ..data.joining import Targets
+from ..data.marks import is_located
 from ..dictionaries.families import FAMILIES, fit_sae, sae_size
 from ..dictionaries.recipes import RECIPES, recipe_option
 from ..features.extraction import Request
@@ -134,6 +135,8 @@ class Trials:
             for r in (self.train.rows, self.test.rows)
         ]
         labels, shared = (targets.names, targets.table, targets.index), (c.l1, c.precision, c.seed)
+        if targets.by_row:
+            parts.append([fingerprint(targets.of_rows(s.rows)) for s in (self.train, self.test)])
         self.cache = ResultCache(c.out and c.out / "cells", _VERSION, parts, *labels, shared)
 
     @cached_property
@@ -155,8 +158,8 @@ class Trials:
 
     def measure(self, options: dict[str, Any]) -> dict[str, Any]:
         """One autoencoder's scores, and its choice of atoms, as JSON can hold them."""
-        c, n_images = self.conditions, len(self.train.samples) + len(self.test.samples)
-        check_room(n_images, options["n_atoms"], self.train.rows.width)
+        c, n_samples = self.conditions, len(self.train.samples) + len(self.test.samples)
+        check_room(n_samples, options["n_atoms"], self.train.rows.width)
         sae = fit_sae(self.train.rows, **options, precision=c.precision, device=c.device)
         choice = self.tests.choose(sae.to(c.device))
         scores = sae_scores(sae, choice, self.train, self.test, c.seed)
@@ -259,6 +262,9 @@ def _placed(cells: Sequence[Cell], sites: Mapping[str | None, str | None]) -> li
     return list(dict.fromkeys(named))
 
 # %% ../../nbs/7_auditing/710_sweeps.ipynb #3206bdc6
+_PLACES = {"image": "patch", "text": "token"}
+
+
 class Runner:
     """Runs cells on any table of some features."""
 
@@ -322,7 +328,8 @@ def sweep(
     the audit's scores. `nulls` is "codes", "all" or "none", which leaves `found` out. A metric that
     was held against them has columns ending in `_isotropic`, `_covariance` and `_rows`. `out` keeps
     the finished cells, `sweep.csv`, and the features unless `cache` does. A `sweep.csv` that no
-    sweep wrote is replaced only with `overwrite`.
+    sweep wrote is replaced only with `overwrite`. The column `noun` says "image" or "text", and
+    `labels_by` says the same, or "patch" or "token".
 
     `model`, `data`, `concepts`, `key`, `columns`, `tokens`, `tokens_per_sample`, `direction`,
     `sharpness`, `transform`, `word_model`, `l1`, `precision`, `device` and `seed` are as in
@@ -331,6 +338,7 @@ def sweep(
     check_choice("nulls", nulls, ["codes", "all", "none"])
     l1, cells = check_number("l1", l1, zero=True), cells_of(grid, seed=seed)
     components, spaces = _components(cells), [cell.space for cell in cells]
+    tokens = tokens or ("patches" if is_located(concepts, columns) else None)
     choice = TokenChoice(tokens, tokens_per_sample, seed)
     named: Any = components if components[0] else None
     request = Request(named, spaces, choice, direction, transform, precision, sharpness)
@@ -344,6 +352,8 @@ def sweep(
     runner = Runner(features, targets, Conditions(l1, job.precision, job.device, seed, folder))
     table = runner.table(_placed(cells, sites), nulls)
     table.insert(0, "model", job.backbone.name)
+    noun = job.data.noun
+    table["noun"], table["labels_by"] = noun, _PLACES[noun] if targets.by_row else noun
     if folder:
         write_table(folder / "sweep.csv", table)
     return table

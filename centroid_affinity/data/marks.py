@@ -34,7 +34,7 @@ from .joining import match_samples
 from .regions import as_shares, corners, size_of
 from .sources import Data
 from .spans import checked_span, occurrences
-from .table_files import Table, is_text_header
+from .table_files import Table
 
 # %% auto #0
 __all__ = []
@@ -166,7 +166,7 @@ def _samples_named(table: Table, key: str, data: Data) -> list[list[int]]:
         warn(f"These marks match no {data.noun}, and are ignored: {some(strays)}.")
     return [[n for n in meant.get(cell, ()) if n < len(data.samples)] for cell in cells]
 
-# %% ../../nbs/2_data/227_marks.ipynb #fc36dd38
+# %% ../../nbs/2_data/227_marks.ipynb #4bbf9e72
 class Mark(NamedTuple):
     """A `concept` on a `sample`. `where` is a box in shares of the image, a mask or a span."""
 
@@ -175,8 +175,20 @@ class Mark(NamedTuple):
     where: Any
 
 
+def _check_thousands(table: Table, names: Sequence[str]) -> None:
+    """Refuse 1,200 if no other number shows that the table has three decimals."""
+    cells = {cell for name in names for cell in table.columns[name]}
+    fine = sorted(cell for cell in cells if re.search(r"[.,]\d{3}", cell))
+    if fine and all(re.fullmatch(r"[1-9][.,]\d{3}([.,]\d+)?", cell) for cell in fine):
+        raise InputError(
+            f"{table.origin}: {fine[0]!r} may have a separator of thousands. Write numbers "
+            "without one, or round them to two decimals."
+        )
+
+
 def _numbers(table: Table, names: Sequence[str]) -> NDArray[Any]:
     """The named columns, in pairs that are given whole or not at all."""
+    _check_thousands(table, names)
     value = cache(lambda cell: math.inf if "%" in cell else cell_value(cell))
     numbers = np.array([[*map(value, table.checked(name))] for name in names]).T
     is_given = ~np.isnan(numbers)
@@ -188,7 +200,7 @@ def _numbers(table: Table, names: Sequence[str]) -> NDArray[Any]:
         )
     return np.asarray(numbers)
 
-
+# %% ../../nbs/2_data/227_marks.ipynb #fc36dd38
 def _boxes(table: Table, form: str, where: list[str], data: Data, samples: list[int]) -> list[Any]:
     numbers = np.pad(_numbers(table, where), ((0, 0), (0, 4 - len(where))), constant_values=np.nan)
     size = cache(partial(size_of, data))
@@ -225,11 +237,14 @@ def _spans(table: Table, where: list[str], data: Data, samples: list[int]) -> li
 
 def _from_lexicon(words: Sequence[str], concepts: Sequence[str], data: Data) -> list[Mark]:
     texts = [data.load(sample) for sample in range(len(data.samples))]
+    folded = [text.casefold() for text in texts]  # a plain search first spares most of the work
     return [
         Mark(sample, concept, span)
         for word, concept in zip(words, concepts, strict=True)
-        for sample, text in enumerate(texts if word else [])
-        for span in occurrences(text, word)
+        for start in word.casefold().split()[:1]
+        for sample, text in enumerate(folded)
+        if start in text
+        for span in occurrences(texts[sample], word)
     ]
 
 # %% ../../nbs/2_data/227_marks.ipynb #d179545a
@@ -283,7 +298,7 @@ def _from_table(table: Table, data: Data, key: str | None) -> _Sheet:
     rest = replace(
         table, columns={n: c for n, c in table.columns.items() if n not in where + named}
     )
-    if form == "word" and key is None and not any(map(_names_texts, rest.columns)):
+    if form == "word" and key is None and not any(rest.columns):
         marks = _from_lexicon(table.columns[where[0]].tolist(), concepts, data)
         return _Sheet(marks, {*range(len(data.samples))}, names)
     found = find_texts(rest, data, key) if data.noun == "text" and rest.columns else None
@@ -304,10 +319,6 @@ def _from_table(table: Table, data: Data, key: str | None) -> _Sheet:
         Mark(s, concepts[row], p) for (row, s), own in zip(pairs, places, strict=True) for p in own
     ]
     return _Sheet(marks, set().union(*meant), names)
-
-
-def _names_texts(header: str) -> bool:
-    return is_text_header(header) or _is_key(header) or _bare(header).endswith(("id", "idx"))
 
 # %% ../../nbs/2_data/227_marks.ipynb #54a2a89c
 def _mask_files(folder: Path) -> dict[Path, str]:
@@ -384,9 +395,10 @@ def read_marks(
     if not (marks := [mark for mark in every if mark.concept in chosen]):
         raise InputError(f"Nothing is marked on any {data.noun} in {', '.join(origins)}.")
     if absent := [data.samples.paths[sample] for sample in np.flatnonzero(~known.any(1))]:
+        has_masks = any(isinstance(mark.where, Path) for mark in marks)
+        masks, empty = (" or mask", ", or an empty mask") if has_masks else ("", "")
         warn(
-            f"{len(absent):,} {data.noun}s have no line or mask, and count as unknown: "
-            f"{some(absent, 3)}. One with nothing to mark needs a line with no place, "
-            "or an empty mask."
+            f"{data.noun.title()}s with no line{masks} count as unknown: {len(absent):,}, such as "
+            f"{some(absent[:2])}. One with nothing to mark needs a line with no place{empty}."
         )
     return Marks(names, marks, known, ", ".join(dict.fromkeys(origins)))

@@ -104,8 +104,8 @@ def as_shares(boxes: NDArray[Any], sizes: NDArray[Any], places: Sequence[str]) -
             f"{sizes[first, 1]} pixels, as do {outside.sum():,} of {len(boxes):,}. {cause}"
         )
     if outside.any():
-        row = places[outside.argmax()].rpartition(", ")[2]
-        warn(f"{outside.sum():,} marks reach outside their images, as in {row}. They are cut off.")
+        place = Path(places[outside.argmax()]).name
+        warn(f"Marks that reach outside their image are cut off: {outside.sum():,}, as in {place}.")
     return np.asarray(shares)
 
 # %% ../../nbs/2_data/225_regions.ipynb #968602e3

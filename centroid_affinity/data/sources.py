@@ -67,7 +67,7 @@ class Data:
     noun: str = "image"  # or "text"
     manifests: tuple[Table, ...] = ()  # those of texts, whose other columns may name them
     lines: Sequence[int] = ()  # each sample's row, counted through all of those
-    is_transformed: bool = False  # by a dataset's own `transform`
+    is_transformed: bool = False  # by a dataset's own `transform`, or at random
 
 
 def _left_out(listing: Listing, kept: list[int]) -> tuple[str, ...]:
@@ -106,7 +106,7 @@ def _open_files(name: str, root: Path, listing: Listing, seed: int, cub: Path | 
 def _open_folder(folder: Path, seed: int) -> Data:
     if not folder.is_dir():
         raise NotFoundError(
-            f"data must be a folder of images, or a table that lists images or texts, and "
+            "data must be a folder of images, or a table that lists images or texts, and "
             f"there is no folder or file {folder}."
         )
     if cub := find_cub(folder):
@@ -285,7 +285,7 @@ def _open_datasets(parts: Mapping[str, Any], seed: int) -> Data:
     name, digest = getattr(first, "name", type(first).__name__), [contents[n] for n in kept]
     data = Data(name, samples, load, fingerprint(digest), left_out=_left_out(listing, kept))
     noun = "text" if isinstance(under_one_seed(_input, items[:1], seed)[0], str) else "image"
-    return replace(data, noun=noun, is_transformed=has_transform(items))
+    return replace(data, noun=noun, is_transformed=has_transform(items) or again != contents[:32])
 
 # %% ../../nbs/2_data/207_sources.ipynb #eafb4fa1
 def open_data(data: Any, seed: int = 0) -> Data:

@@ -79,7 +79,7 @@ def vote_concepts(
     samples = samples_of(x) if isinstance(x, Rows) else None
     if samples is None or not isinstance(concepts, pd.DataFrame):
         raise InputTypeError(
-            "Give rows from extract, which know their classes, and then a DataFrame by image."
+            "Give rows from extract, which know their classes, and then a DataFrame by sample."
         )
     if (certainty is None) != (min_certainty is None):
         raise InputError("Give certainty and min_certainty together, on the same scale.")
@@ -87,7 +87,7 @@ def vote_concepts(
         concepts = _certain(concepts, certainty, min_certainty)
     voters = x[x.labels >= 0].split("train").sample.unique()
     if not len(voters):
-        raise InputError("x has no labelled training images, and only those vote.")
+        raise InputError("x has no labelled training samples, and only those vote.")
     targets = join_samples(concepts, samples, used=voters)
     values, labels = targets.of(voters), torch.tensor(samples.labels)[voters]
     votes = (

@@ -279,6 +279,11 @@ def score_words(
 
     listed = read_words(words)
     images = open_data(data, seed)
+    if images.noun == "text":
+        raise InputError(
+            "A list of words is scored on pictures, and data holds texts. To mark those words in "
+            "the texts, give a table with the columns 'word' and 'concept'."
+        )
     if not isinstance(images.load(0), Image):
         raise InputError(
             "Words can be scored only on pictures, which the vision-language model prepares in its "

@@ -17,7 +17,7 @@ from centroid_affinity.data.marks import is_located
 from centroid_affinity.data.sources import open_data
 from centroid_affinity.features.batching import Inputs
 from centroid_affinity.features.extraction import Extraction, Request
-from centroid_affinity.features.located import locate, located_targets
+from centroid_affinity.features.located import located_targets
 from centroid_affinity.features.tokens import TokenChoice
 from centroid_affinity.features.views import measure_views
 
@@ -177,7 +177,7 @@ def test_what_is_cropped_hidden_or_not_looked_at(painted):
         [*lines, ("1.png", *[None] * 4)], columns=["image", "part", "x", "y", "visible"]
     )
     job = job_on(painted[0] / "images", composed(*CROP), tokens="mean")
-    with pytest.warns(ca.CentroidAffinityWarning, match="22 images have no line"):
+    with pytest.warns(ca.CentroidAffinityWarning, match="no line count as unknown: 22,"):
         targets, _ = located_targets(marks, job)
     values = dict(zip(job.data.samples.paths, targets.of(torch.arange(24)).tolist(), strict=True))
     assert not targets.by_row and values["3.webp"] == [0, 1, 0] and values["1.png"] == [0, 0, 0]
@@ -192,6 +192,7 @@ def test_what_is_cropped_hidden_or_not_looked_at(painted):
         (lambda t: t.rename(columns={"x": "y", "y": "x", "width": "h", "height": "w"}), "EXIF"),
         (lambda t: t.set_axis(["image", "concept", "x0", "y0", "x1", "y1"], axis=1), "ends before"),
         (lambda t: t.assign(y="top"), "row 0: 'x', 'y'.* must be numbers"),
+        (lambda t: t.assign(x=["1,200", *t.x[1:]]), "separator of thousands"),
         (lambda t: t.assign(height=None), "must be numbers"),
         (lambda t: t.assign(concept=""), "row 0: the concept is missing"),
         (lambda t: t.assign(image="other/" + t.image + ".gif"), "matches no sample"),
@@ -275,11 +276,11 @@ def test_stored_rows_get_labels_that_calibrate_takes(painted, tmp_path):
         POOL, root / "images", "0", spaces="activations", tokens="patches", out=tmp_path, **given
     )
     rows = ca.load(tmp_path)["activations"]
-    labels = locate(POOL, root / "images", table, rows, **given)
+    labels = ca.locate(POOL, root / "images", table, rows, **given)
     white = ca.as_dictionary(atoms=torch.eye(3), encode=lambda x: x.relu())
     judged = ca.calibrate(white, labels, rows[rows.position % 2 == 0], per_concept=True)
     assert judged.loc["box", "correlation"] > 0.9
     with pytest.raises(ca.InputError, match="other rows than the stored ones"):
-        locate(POOL, root / "images", table, rows, transform=transform)
+        ca.locate(POOL, root / "images", table, rows, transform=transform)
     with pytest.raises(ca.InputError, match="Call locate on all the rows"):
         ca.calibrate(white, labels[:100], rows, per_concept=True)

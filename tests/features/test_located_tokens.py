@@ -6,7 +6,6 @@ import transformers
 
 import centroid_affinity as ca
 from centroid_affinity.core.devices import seeded
-from centroid_affinity.features.located import locate
 
 WORDS = [
     "[PAD]",
@@ -42,7 +41,7 @@ def marked(tmp_path_factory):
         features = ca.extract(model, path, spaces="activations", tokens="all", transform=tokenizer)
 
     def tokens(concepts):
-        labels = locate(model, path, concepts, features["activations"], transform=tokenizer)
+        labels = ca.locate(model, path, concepts, features["activations"], transform=tokenizer)
         names = pd.Series([features.tokens(s)[p].text for s, p in labels.index], labels.index)
         return names[labels.iloc[:, 0] == 1].tolist(), set(names[labels.iloc[:, 0].isna()])
 
@@ -92,5 +91,5 @@ def test_the_start_token_does_not_shift_the_labels():
     for prepend_bos in (False, True):
         options = {"spaces": "activations", "tokens": "all", "prepend_bos": prepend_bos}
         rows = ca.extract(model, texts, **options, **given)["activations"]
-        labels = locate(model, texts, lexicon, rows, **given)
+        labels = ca.locate(model, texts, lexicon, rows, **given)
         assert labels.index[labels.colour == 1].tolist() == [(0, 2), (0, 3), (0, 4)]
