@@ -119,7 +119,7 @@ def test_gradients_of_a_backbone_come_through_a_probe(marked):
 def test_wrong_rows_stop_the_audit_before_extraction(marked, saes, tmp_path):
     sae = saes["<good>"]
     scaled = ca.as_dictionary(atoms=sae.atoms, encode=lambda x: sae.encode(40 * x))
-    with pytest.raises(ca.InputError, match="scale"):
+    with pytest.raises(ca.InputError, match="Check the model"):
         ca.audit(*marked, scaled, component="mlp", cache=tmp_path / "cache")
     assert not (tmp_path / "cache").exists()
 
@@ -144,9 +144,9 @@ def test_a_released_sae_on_texts_from_the_report(tiny_gpt, tmp_path):
     fillers = ["red", "not", "a", "the"]
     table["text"] = [" ".join([*draw.choice(fillers, 7), "<b>", pet]) for pet in table.label]
     table.assign(red=table.text.str.count("red") > 1).to_csv(texts := tmp_path / "t.csv", index=False)
-    rows = ca.extract(tiny_gpt, texts, "transformer.h.0", spaces="inputs", tokens="all")["inputs"]
+    rows = ca.extract(tiny_gpt, texts, "h.0", spaces="inputs", tokens="all")["inputs"]
     sae = ca.fit_sae(rows.split("train"), n_atoms=24, k=3, steps=200)
-    ca.export_dictionary(sae, tmp_path / "theirs", "saelens")
+    ca.export_dictionary(sae, tmp_path / "theirs", "sae_lens")
     given = {"model": tiny_gpt, "data": texts, "concepts": texts}
     page = ca.run_report("audit", tmp_path / "out", given | {"dictionary": f"mine={tmp_path}/theirs"})
     metrics = json.loads(page.with_name("metrics.json").read_text())["metrics"]
