@@ -5,7 +5,7 @@
 # %% ../../nbs/7_auditing/754_dictionary_places.ipynb #67043b05
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from .hooks import Place, place_of
+from .sites import recorded_site
 from ..core.devices import generator
 from centroid_affinity.core.dictionary import (
     Dictionary,
@@ -31,37 +32,47 @@ from ..geometry.component import find_site, weight_of
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/7_auditing/754_dictionary_places.ipynb #ff8f611c
+# %% ../../nbs/7_auditing/754_dictionary_places.ipynb #b4b9274c
+def _check_origin(backbone: Backbone, dictionary: Dictionary, names: Sequence[str | None]) -> None:
+    """Warn if `dictionary` is of another model, or if the `names` asked for and recorded differ."""
+    model, fitted = backbone.model, dictionary.source.get("weights")
+    origin = {"model": backbone.name} | ({} if len({*names}) == 1 else {"component": names[0]})
+    if fitted not in (None, getattr(getattr(model, "edit", None), "weights", None)):
+        hashes = map(
+            weights_fingerprint, dict.fromkeys([model, getattr(model, "base_model", model)])
+        )
+        origin |= {} if fitted in hashes else {"weights": ""}
+    check_rows(dictionary, replace(as_rows(dictionary.atoms[:1]), source=origin))
+
+
 def recorded_rows(
     backbone: Backbone, dictionary: Dictionary, component: str | None, tokens: str | None = None
 ) -> dict[str, Any]:
     """What `dictionary` knows of its rows in `backbone`, with any other `component` or `tokens`."""
     check_dictionary("dictionary", dictionary)
     refuse_transcoder(dictionary)
-    source = dictionary.source
-    if (space := source.get("space", "activations")) not in ("inputs", "activations"):
+    source, site = dictionary.source, recorded_site(dictionary, backbone, component)
+    if (space := site.space or source.get("space", "activations")) not in ("inputs", "activations"):
         raise InputError(
             f"This dictionary was fitted on {space}, and only a component's inputs or activations "
             "can be put back into a model. Fit one on those."
         )
-    if component is None and "component" not in source:
+    if site.component is None:
         raise InputError("This dictionary does not say where it was fitted. Pass component.")
-    name = backbone.inner_name(source["component"] if component is None else component)
-    name, tokens = find_site(backbone.model, name).name, tokens or source.get("tokens")
-    origin = {"model": backbone.name, "component": name}
-    unedited = getattr(getattr(backbone.model, "edit", None), "weights", None)
-    if source.get("weights") not in (None, unedited):
-        origin["weights"] = weights_fingerprint(backbone.model)
-    check_rows(dictionary, replace(as_rows(dictionary.atoms[:1]), source=origin))
-    is_same = (name, tokens) == (source.get("component"), source.get("tokens"))
+    name = own = find_site(backbone.model, backbone.inner_name(site.component)).name
+    if component is not None and "component" in source:
+        own = recorded_site(dictionary, backbone).component or None
+    _check_origin(backbone, dictionary, [name, own])
+    is_same = name == own and tokens in (None, site.tokens)
     kept = {key: source[key] for key in ("layout", "special") if is_same and key in source}
-    options = {key: bool(source.get(key)) for key in ("centre_rows", "prepend_bos")}
-    return kept | options | {"component": name, "space": space, "tokens": tokens}
+    options = {"centre_rows": bool(site.centre_rows), "prepend_bos": bool(site.prepend_bos)}
+    return kept | options | {"component": name, "space": space, "tokens": tokens or site.tokens}
 
 # %% ../../nbs/7_auditing/754_dictionary_places.ipynb #1e3ad045
 def measured_place(job: Extraction, rows: Mapping[str, Any], width: int) -> Place:
     """The place of the recorded `rows`, which `job` extracts, for a dictionary of this `width`."""
-    table, found = job.reader.tables[0], job.pilot[0].values.shape[1]
+    table = job.reader.sites[0], rows["space"]
+    found = job.pilot[job.reader.tables.index(table)].values.shape[1]
     place = place_of({**rows, **job.reader.notes[table]}, job.reader.layouts[table], width)
     if found != width:
         raise InputError(
@@ -114,4 +125,5 @@ def dictionary_place(
             "model lays its tokens out. Pass data=, a few samples that the model can run on."
         )
     tokens = "flat" if rows["tokens"] == "flat" else "each"
-    return Place(rows["component"], rows["space"], width, tokens, leading=int(rows["prepend_bos"]))
+    options = {"leading": rows["prepend_bos"] * 1, "centred": rows["centre_rows"]}
+    return Place(rows["component"], rows["space"], width, tokens, **options)

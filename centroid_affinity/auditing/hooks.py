@@ -31,7 +31,8 @@ class Place:
     """Rows of some `width` in a component's inputs or activations, or in the model's embedding.
 
     `tokens` is "flat", "each", "mean", "first" or "last". The `leading` and `trailing` tokens are
-    not rows. A `channel_axis` of `None` is whichever has that width.
+    not rows. A `channel_axis` of `None` is whichever has that width. `centred` rows have their
+    own mean taken off, as some libraries' autoencoders expect.
     """
 
     component: str | None
@@ -42,6 +43,7 @@ class Place:
     channel_axis: int | None = None
     leading: int = 0
     trailing: int = 0
+    centred: bool = False
 
     def __post_init__(self) -> None:  # it may come from a file
         check_choice("space", self.space, ["inputs", "activations", "embedding"])
@@ -61,7 +63,8 @@ def place_of(notes: Mapping[str, Any], layout: Layout, width: int) -> Place:
     skipped = (first, 0) if rule == "all" else (max(first, special), layout.n_trailing)
     tokens = "each" if rule == "all" else ends.get(rule, rule)
     axes = layout.batch_axis, layout.channel_axis
-    return Place(notes["component"], notes["space"], width, tokens, *axes, *skipped)
+    centred = bool(notes.get("centre_rows"))
+    return Place(notes["component"], notes["space"], width, tokens, *axes, *skipped, centred)
 
 # %% ../../nbs/7_auditing/750_hooks.ipynb #a3c05276
 def chosen_tokens(place: Place, real: Tensor, length: int) -> Tensor:
@@ -104,6 +107,7 @@ def shifted(values: Tensor, place: Place, shift: Shift, real: Tensor | None = No
     own, usual = ((place.batch_axis, channels), (0, -1)) if channels else (place.batch_axis, 0)
     arranged = values.movedim(own, usual)  # type: ignore[arg-type]
     tokens = arranged.reshape(len(arranged), -1, place.width).float()
+    tokens = tokens - tokens.mean(2, keepdim=True) if place.centred else tokens
     if not channels or real is None or len(real) != len(tokens) or real.shape[1] < tokens.shape[1]:
         real = torch.ones(tokens.shape[:2], dtype=torch.bool)
     real = real.to(values.device)

@@ -5,40 +5,26 @@
 # %% ../../nbs/7_auditing/720_splicing.ipynb #501e7d57
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from ..core.devices import Device, pick_device, seeded
-from centroid_affinity.core.dictionary import (
-    Dictionary,
-    check_dictionary,
-    check_rows,
-    refuse_transcoder,
-)
+from .dictionary_places import measured_place, recorded_rows, request_for
+from .hooks import Place, Shift, shifting
+from ..core.devices import Device
+from ..core.dictionary import Dictionary, check_dictionary
 from ..core.errors import InputError, check_choice, some
 from ..core.files import PathLike
-from ..core.kernels import tree_map
 from ..core.results import Result
-from ..core.rows import Rows, Samples, as_rows, by_label
+from ..core.rows import Rows, Samples, by_label
 from ..data.sources import Data, Part, open_data
 from ..dictionaries.probes import fit_probe, relabelled
-from centroid_affinity.features.backbones import (
-    Backbone,
-    open_backbone,
-    preparer,
-    weights_fingerprint,
-)
-from ..features.extraction import extract, on_device
-from ..features.reader import open_reader
-from ..features.tokens import TokenChoice, with_rows
+from ..features.backbones import open_backbone
+from ..features.extraction import Extraction, extract
 from ..geometry.capture import capture
-from ..geometry.component import Site, borrowed, main_tensor
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -46,52 +32,11 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ['SplicedAccuracy', 'spliced_accuracy']
 
-# %% ../../nbs/7_auditing/720_splicing.ipynb #8cdcd366
-Change = Callable[[Tensor], Tensor]
-
-
-@contextmanager
-def replacing_output(model: nn.Module, site: Site, change: Change) -> Iterator[None]:
-    """A block in which the output of `site` in `model` goes through `change`."""
-    calls = 0
-
-    def restart(module: nn.Module, args: Any) -> None:
-        nonlocal calls
-        calls = 0
-
-    def exchange(module: nn.Module, args: Any, output: Any) -> Any:
-        nonlocal calls
-        calls += 1
-        if calls != (site.last.index or 0) + 1:
-            return None
-        given = main_tensor(output, f"the output of {site}")
-        return tree_map(lambda value: change(given) if value is given else value, output)
-
-    with model.register_forward_pre_hook(restart), site.last.module.register_forward_hook(exchange):
-        yield
-
-# %% ../../nbs/7_auditing/720_splicing.ipynb #2a129639
-def _find_rows(
-    backbone: Backbone, dictionary: Dictionary, component: str | None, tokens: str | None, x: Tensor
-) -> tuple[Site, Callable[..., Tensor]]:
-    """The site of the dictionary's rows, and a function that changes them in the site's output."""
-    source = dictionary.source
-    if source.get("space", "activations") != "activations":
-        raise InputError(
-            f"This dictionary was fitted on {source['space']}, and only a component's activations "
-            "can be put back into a model. Judge it with probe_accuracy."
-        )
-    if component is None and "component" not in source:
-        raise InputError("This dictionary does not say where it was fitted. Pass component.")
-    name = source["component"] or "" if component is None else component
-    choice = TokenChoice(tokens or source.get("tokens"))
-    with borrowed(backbone.model):
-        reader = open_reader(backbone.model, x, backbone.inner_name(name), "activations", choice)
-        rows = as_rows(reader.read(x, [0])[0].values)
-    site = reader.sites[0]
-    origin = {"weights": weights_fingerprint(backbone.model), "model": backbone.name}
-    check_rows(dictionary, replace(rows, source={**origin, "component": site.name}))
-    return site, partial(with_rows, layout=reader.layouts[site, "activations"], choice=choice)
+# %% ../../nbs/7_auditing/720_splicing.ipynb #657d8dbb
+def splices(place: Place, dictionary: Dictionary) -> list[tuple[Place, Shift]]:
+    """The changes at `place` that keep the rows, rebuild them by `dictionary`, and zero them."""
+    zeroed = replace(place, centred=False), torch.neg
+    return [(place, torch.zeros_like), (place, lambda x: dictionary(x) - x), zeroed]
 
 # %% ../../nbs/7_auditing/720_splicing.ipynb #8bc5400f
 Order = dict[int, int]  # each label's output
@@ -199,17 +144,20 @@ def spliced_accuracy(
     """
     check_dictionary("dictionary", dictionary)
     check_choice("readout", readout, ["auto", "logits", "probe"])
-    refuse_transcoder(dictionary)
     backbone, images = open_backbone(model), open_data(data, seed)
     if isinstance(images.load(0), str):
-        raise InputError("Splicing takes images or tensors, and data holds texts. Use evaluate.")
-    net, test = on_device(backbone.model, pick_device(device)), _labelled(images, "held_out")
-    with seeded(seed):
-        prepare = preparer(backbone, transform, images.load(0))
-        x = prepare(images.load(0))[None]
-        site, changed = _find_rows(replace(backbone, model=net), dictionary, component, tokens, x)
+        raise InputError("This takes images or tensors, and data holds texts. Use spliced_loss.")
+    test, rows = (
+        _labelled(images, "held_out"),
+        recorded_rows(backbone, dictionary, component, tokens),
+    )
+    job = Extraction(backbone, images, request_for(rows, transform), device)
+    place = measured_place(job, rows, dictionary.atoms.shape[1])
+    net, prepare, x = job.net, job.prepare, job.inputs.batch([0])
     readout = _pick_readout(readout, output := capture(net, x, None).outputs, images.samples)
-    space, where = ("activations", "") if readout == "logits" else ("embedding", site.name or "")
+    space, where = (
+        ("activations", "") if readout == "logits" else ("embedding", place.component or "")
+    )
     options: dict[str, Any] = {"batch_size": batch_size, "precision": precision, "device": device}
 
     def read(part: Part) -> Rows:
@@ -223,11 +171,11 @@ def spliced_accuracy(
         truth = relabelled(truth, _fitting_order(orders, read, images))
     classify = _classifier(readout, read, images)
 
-    def guesses(change: Change) -> Tensor:
-        with replacing_output(net, site, partial(changed, change=change)):
+    def guesses(place: Place, shift: Shift) -> Tensor:
+        with shifting(net, place, shift):
             return torch.cat([classify(batch) for batch in read(test).batches()])
 
-    found = [guesses(change) for change in (torch.clone, dictionary, torch.zeros_like)]
+    found = [guesses(*splice) for splice in splices(place, dictionary)]
     original, spliced, zeroed = (float((guess == truth).double().mean()) for guess in found)
     agreement = float((found[0] == found[1]).double().mean())
     return SplicedAccuracy(original, spliced, zeroed, agreement, readout)

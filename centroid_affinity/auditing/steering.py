@@ -80,8 +80,6 @@ class Steering(Change):
         self.scales[self.atoms] = torch.tensor([*factors.values()], dtype=torch.float32)
 
     def _batch_shift(self, x: Tensor) -> Tensor:
-        if self.dictionary.source.get("centre_rows"):
-            x = x - x.mean(1, keepdim=True)
         codes, rebuild = _codes(self.dictionary, x, self.atoms), self.dictionary.reconstruct_batch
         return rebuild(x, codes * self.scales) - rebuild(x, codes)
 

@@ -1,4 +1,4 @@
-"""Erasing and steering, against hooks written by hand and against the truth of made-up data."""
+"""Edits and spliced losses, against hooks written by hand and against the truth of made-up data."""
 
 import copy
 import json
@@ -23,6 +23,7 @@ import centroid_affinity as ca
 from centroid_affinity.auditing.effects import adjust
 from centroid_affinity.auditing.eraser import fit_eraser
 from centroid_affinity.auditing.erasing import erase
+from centroid_affinity.auditing.loss_recovery import spliced_loss
 from centroid_affinity.auditing.steering import steer
 from centroid_affinity.core.devices import generator, seeded
 
@@ -221,7 +222,7 @@ def test_steering_refuses_bad_input(small):
         with pytest.raises(ca.CentroidAffinityError, match="factors"):
             steer(net, sae, factors)
     for space in ("centroids", "gradients"):
-        other = ca.fit_dictionary(rows_of(net, data, "act", space), "pca", n_atoms=2)
+        other = ca.fit_dictionary(rows_of(net, data[0], "act", space), "pca", n_atoms=2)
         with pytest.raises(ca.InputError, match=f"fitted on {space}"):
             steer(net, other, {0: 0})
     with pytest.raises(ca.InputError, match="Unknown component"):
@@ -446,3 +447,59 @@ def test_a_damaged_edit_is_refused(damage, tmp_path):
     path.write_text(json.dumps(manifest))
     with pytest.raises(ca.FormatError):
         ca.load(path.parent)
+
+
+def loss_by_hand(model, texts, start, hook=None, on_inputs=False):
+    """Hugging Face's own loss, one text at a time. `hook` changes all tokens but the `start`."""
+
+    def changed(x):
+        return torch.cat([x[0, : len(start)], hook(x[0, len(start) :])])[None] if hook else x
+
+    block, total = model.transformer.h[1], 0
+    if on_inputs:
+        handle = block.register_forward_pre_hook(lambda _, args: (changed(args[0]), *args[1:]))
+    else:
+        handle = block.mlp.register_forward_hook(lambda _, args, output: changed(output))
+    with handle, torch.no_grad():
+        for ids in (torch.tensor([start + letters(text)]) for text in texts):
+            total += float(model(ids, labels=ids).loss) * (ids.shape[1] - 1)
+    return total / sum(len(start + letters(text)) - 1 for text in texts)
+
+
+@pytest.mark.parametrize("foreign", [False, True])
+def test_spliced_loss_is_that_of_hooks_written_by_hand(foreign, tmp_path):
+    model, data = built(gpt), {"train": TEXTS[:4], "test": TEXTS[4:]}
+    site = ("transformer.h.1", "inputs") if foreign else ("transformer.h.1.mlp", "activations")
+    options = {"transform": letters, "prepend_bos": foreign, "centre_rows": foreign}
+    pca = ca.fit_dictionary(rows_of(model, data, *site, tokens="all", **options), "pca", n_atoms=4)
+
+    def rebuilt(x):
+        mean = x.mean(1, keepdim=True) * foreign
+        return pca(x - mean) + mean
+
+    hooks = None, rebuilt, torch.zeros_like
+    a, b, c = (loss_by_hand(model, TEXTS[4:], [9] * foreign, hook, foreign) for hook in hooks)
+    model.save_pretrained(tmp_path)  # by name, it is opened without its head
+    for given in (model, tmp_path):
+        found = spliced_loss(given, data, pca, transform=letters)
+        assert [found.original, found.spliced, found.zeroed] == pytest.approx([a, b, c], abs=1e-4)
+    expected = (c - b) / (c - a) if c > a else float("nan")
+    assert found.recovered == pytest.approx(expected, abs=1e-2, nan_ok=True)
+    assert spliced_loss(model, data, pca, n_texts=1, transform=letters).tokens < found.tokens
+
+
+def test_spliced_loss_refuses_what_has_no_next_token_loss():
+    sizes = {"hidden_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 10}
+    bert = built(lambda: transformers.BertForMaskedLM(transformers.BertConfig(**sizes)))
+    for model, data, site, tokens, message in [
+        (bert, TEXTS, "bert.encoder.layer.0", "all", "from those before it"),
+        (built(gpt).transformer, TEXTS, "h.0", "all", "with its head"),
+        (built(gpt), TEXTS, "transformer.h.0", "mean", "one row for each text"),
+        (built(cnn), IMAGES, "0", "all", "needs texts"),
+    ]:
+        transform = letters if data is TEXTS else None
+        rows = rows_of(model, data, site, tokens=tokens, transform=transform)
+        with pytest.raises(ca.InputError, match=message):
+            spliced_loss(
+                model, data, ca.fit_dictionary(rows, "pca", n_atoms=2), transform=transform
+            )
