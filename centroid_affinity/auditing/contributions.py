@@ -24,6 +24,7 @@ from ..core.dictionary import Dictionary, encoded_batches, placed
 from ..core.errors import InputError, check_count
 from ..core.files import PathLike
 from ..core.rows import Rows
+from ..dictionaries.evaluation import pooled_codes
 from ..features.backbones import open_backbone
 from ..features.extraction import Extraction
 from ..features.gradients import margins
@@ -105,9 +106,11 @@ def confirmed(
     table: pd.DataFrame, lines: pd.Index, found: BackwardPass, dictionary: Dictionary, most: int
 ) -> pd.DataFrame:
     """The `table`, with an `ablation` of these `lines` on `most` samples, and its `estimate`."""
-    table, classes = table.assign(estimate=np.nan, ablation=np.nan), found.features["logits"].source
+    table, features = table.assign(estimate=np.nan, ablation=np.nan), found.features
+    is_active = pooled_codes(dictionary, features["activations"], device=found.job.device).cpu() > 0
     for line, atom, name in table.loc[lines, ["atom", "class"]].itertuples():
-        chosen = found.columns == (column := classes["classes"].index(name))
+        column = features["logits"].source["classes"].index(name)
+        chosen = (found.columns == column) & is_active[:, atom]
         chosen &= chosen.cumsum(0) <= most
         table.loc[line, "estimate"] = float(
             found.mean_contributions(dictionary, chosen)[column, atom]
@@ -157,7 +160,7 @@ def atom_contributions(
     A line's `contribution` is the mean of code × (gradient · atom) over the samples whose `target`
     is that `class`: "predicted", "true", or one class for all. Atoms that add nothing have no line.
     The first `confirm` lines also have the margin that is lost by real `ablation` in up to 32
-    samples, and the `estimate` for those same samples.
+    samples where the atom is active, and the `estimate` for those same samples.
 
     The samples, `max_samples` at most, and a backbone's probe are chosen as in `reliance`.
     `component` is by default the dictionary's own. `model`, `data`, `transform`, `device` and

@@ -9,12 +9,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from .effects import Adjustment, adjust
 from .groups import group_accuracies, worst_groups
-from .intervals import effect_table, margins, typical_lead
+from .intervals import LIKE_A_CLASS, effect_table, margins, typical_lead
 from ..cones.encoded import Array
 from ..core.devices import own_modes
 from ..core.errors import InputError
@@ -122,5 +123,8 @@ def verdicts(
         outcomes, names = outcomes[range(len(logits)), target[1]][:, None], {0: target[0]}
     table = effect_table(evidence.fit, outcomes, typical_lead(logits), evidence.groups)
     table["class"] = [names.get(place) for place in table.outcome]
+    fullest = np.unique(evidence.places)[evidence.fit.means.argmax(0)]
+    named = [LIKE_A_CLASS.format(f" {evidence.classes[place]!r}") for place in fullest]
+    table["reason"] = np.where(table.reason == LIKE_A_CLASS.format(""), named, table.reason)
     table = table.join(worst_groups(evidence.accuracies(logits)))
     return table.assign(classifier="probe" if by_probe else "own").reindex(columns=COLUMNS)

@@ -75,12 +75,13 @@ def standard_errors(
 
 # %% ../../nbs/7_auditing/741_intervals.ipynb #1e676a04
 _LEAST_FREEDOM = 3
+LIKE_A_CLASS = "it goes so closely with the class{} that the two cannot be told apart"
 
 
 def _why_unsure(fit: Adjustment, concept: int, is_grouped: bool) -> str:
     within, means = fit.within[:, concept], fit.means[fit.classes, concept]
     if within.var() < means.var():
-        return "it goes so closely with the class that the data cannot tell them apart"
+        return LIKE_A_CLASS.format("")
     if (within @ within) * np.square(fit.weights[:, concept]).sum() > 5:  # variance inflation
         likeness = np.abs(within @ fit.within) / (np.linalg.norm(fit.within, axis=0) + 1e-300)
         likeness[concept] = 0

@@ -113,8 +113,8 @@ def usage_section(usage: Usage, data: Data | None, noun: str) -> Html:
     """The part of a page on what is used. `data` has the samples to show, each called a `noun`."""
     table = usage.concepts
     words = table.used.map({True: "yes", False: "no"}).fillna("cannot tell")
-    keys = table.assign(used=words, is_used=words == "yes", size=table.effect.abs())
-    lines = keys.dropna(subset="effect").sort_values(["is_used", "size"], ascending=False)
+    order = usage.used.index.append(table.index.difference(usage.used.index, sort=False))
+    lines = table.assign(used=words).loc[order].dropna(subset="effect")
     untested = table[table.effect.isna()].groupby("reason", sort=False).groups
     atoms = {name: [*_unexplained_atoms(usage, name, data)] for name in usage.atoms if data}
     return render(
