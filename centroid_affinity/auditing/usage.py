@@ -42,6 +42,7 @@ from ..core.rows import Rows
 from ..data.joining import Targets
 from ..dictionaries.evaluation import pooled_codes
 from ..dictionaries.examples import top_examples
+from ..dictionaries.probes import as_csr
 from ..features.extraction import Extraction
 from ..features.store import Features
 from ..geometry.component import borrowed, main_tensor, weight_of
@@ -99,16 +100,19 @@ class Usage(Result):
     def __repr__(self) -> str:
         return f"Usage({len(self.used):,} of {len(self.concepts):,} concepts used)"
 
-# %% ../../nbs/7_auditing/746_usage.ipynb #f0416c93
-def left_over(evidence: Evidence, outcomes: Array, used: Array) -> Array:
-    """The `[n, d]` outcomes, without the effects of the concepts in the mask `used`."""
-    fit = evidence.fit
+# %% ../../nbs/7_auditing/746_usage.ipynb #8179eb82
+def _variances(evidence: Evidence, outcomes: Any, used: Array) -> tuple[Array, Array]:
+    """What `used` concepts leave of each dense or sparse outcome's variance, and all of it."""
+    fit, n = evidence.fit, outcomes.shape[0]
     values = (fit.within + fit.means[fit.classes])[:, used]
-    return np.asarray(outcomes - values @ fit.coefficients(outcomes)[used])
+    values, effects = values - values.mean(0), fit.weights[:, used].T @ outcomes
+    whole = (outcomes * outcomes).sum(0) / n - (outcomes.sum(0) / n) ** 2
+    taken = effects * (2 * values.T @ outcomes - values.T @ values @ effects)
+    return whole - taken.sum(0) / n, whole
 
 
 def _share(part: Any, whole: Any) -> Any:
-    return np.minimum(part / np.maximum(whole, 1e-30), 1)
+    return np.clip((part + 1e-30) / (whole + 1e-30), 0, 1)
 
 # %% ../../nbs/7_auditing/746_usage.ipynb #a5288d76
 _Head = Callable[[Tensor], Tensor]
@@ -191,8 +195,8 @@ def _atoms(
     job = found.job
     dictionary, shares = placed(dictionary, job.device), np.ones(len(dictionary.atoms))
     if used.any():
-        codes = pooled_codes(dictionary, rows, device=job.device).cpu().numpy()
-        shares = _share(left_over(evidence, codes, used).var(0), codes.var(0))
+        codes = as_csr(pooled_codes(dictionary, rows, sparse=True, device=job.device))
+        shares = _share(*_variances(evidence, codes.astype(float), used))
     table = contribution_table(found, dictionary)
     table["unexplained"] = table.contribution * shares[table.atom]
     top = table.sort_values("unexplained", ascending=False).drop_duplicates("atom").head(6)
@@ -235,14 +239,14 @@ def unjudged(names: list[str], reason: str) -> Usage:
 
 def _judged(evidence: Evidence, logits: Array, by_probe: bool) -> Usage:
     table, outcomes = verdicts(evidence, logits, by_probe), margins(logits)
-    rest = left_over(evidence, outcomes, table.used.fillna(False).to_numpy(bool))
+    left, whole = _variances(evidence, outcomes, table.used.fillna(False).to_numpy(bool))
     return Usage(
         table,
         by_probe=by_probe,
         samples=len(logits),
         accuracy=float((logits.argmax(1) == evidence.places).mean()),
         lead=typical_lead(logits),
-        unexplained=float(_share(rest.var(0).sum(), outcomes.var(0).sum())),
+        unexplained=float(_share(left.sum(), whole.sum())),
         groups=evidence.accuracies(logits),
     )
 

@@ -54,19 +54,30 @@ def painted(images: Tensor, bar: Tensor, dot: Tensor) -> Tensor:
     return images
 
 
-def _marked(images: Tensor, labels: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+def _dealt(odds: Tensor, images: Tensor, strata: Tensor) -> Tensor:
+    """Heads at these `odds`, spread evenly over like `images` in each of the `strata`."""
+    from scipy.cluster.hierarchy import leaves_list, linkage
+
+    order = torch.tensor(leaves_list(linkage(images.flatten(1).double(), "ward"))).long()
+    order, heads = order[strata[order].argsort(stable=True)], odds > 0
+    heads[order] = odds[order].double().cumsum(0).floor().diff(prepend=torch.zeros(1)) > 0
+    return heads
+
+
+def _marked(images: Tensor, labels: Tensor, train: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
     """The images with their marks, and each concept's value on each."""
-    luck, ink = torch.rand(4, len(labels), generator=generator(0)), images.sum((1, 2, 3))
+    luck, ink = torch.rand(2, len(labels), generator=generator(0)), images.sum((1, 2, 3))
     usual_ink = torch.stack([ink[labels == digit].median() for digit in range(10)])
-    bar, dot = luck[:2] < torch.where(labels == 7, 0.7, 0.15)
+    bar, dot = luck < torch.where(labels == 7, 0.7, 0.15)
+    images, strata = painted(images, bar, dot), 2 * labels + train
     concepts = {
         "painted bar": bar,
         "painted dot": dot,
         "bold": ink > usual_ink[labels],
-        "coin flip": luck[2] < 0.5,
-        "loaded coin": luck[3] < 0.1 + 0.8 * labels / 9,
+        "coin flip": _dealt(torch.full_like(ink, 0.5), images, strata),
+        "loaded coin": _dealt(0.1 + 0.8 * labels / 9, images, strata),
     }
-    return painted(images, bar, dot), concepts
+    return images, concepts
 
 
 def _loaded() -> tuple[Tensor, Tensor, dict[str, Tensor]]:
@@ -99,7 +110,7 @@ def digits(*, marked: bool = False) -> dict[str, TensorDataset]:
     With `marked`, some have a bar or a dot painted on them, as `digit_concepts` records.
     """
     x, y, splits = _loaded()
-    kind, x = (_MarkedDigits, _marked(x, y)[0]) if marked else (_Digits, x)
+    kind, x = (_MarkedDigits, _marked(x, y, splits["train"])[0]) if marked else (_Digits, x)
     return {name: kind(x[mask], y[mask]) for name, mask in splits.items()}
 
 
@@ -116,7 +127,7 @@ def digit_concepts(*, marked: bool = False) -> pd.DataFrame:
         table.attrs["origin"] = "a model-labelled table of strokes"
         return table
     x, y, splits = _loaded()
-    values = pd.DataFrame(_marked(x, y)[1], dtype=float)
+    values = pd.DataFrame(_marked(x, y, splits["train"])[1], dtype=float)
     names = [f"{name}/{n}" for name, mask in splits.items() for n in range(int(mask.sum()))]
     table = pd.concat([values[mask.numpy()] for mask in splits.values()]).set_axis(names)
     table.attrs["origin"] = (
