@@ -34,11 +34,13 @@ def _few(rows: Rows) -> Rows:
 
 
 @torch.no_grad()
-def _unexplained(dictionary: Dictionary, x: Tensor) -> float:
+def _unexplained(dictionary: Dictionary, x: Tensor, gain: float = 1) -> float:
+    """The share u, with the codes multiplied by `gain`."""
     if x.shape[1] != dictionary.atoms.shape[1]:
         return math.inf
     pairs = encoded_batches(dictionary, as_rows(x))
-    error = sum(float((dictionary.reconstruct_batch(b, z) - b).square().sum()) for b, z in pairs)
+    errors = (dictionary.reconstruct_batch(batch, gain * codes) - batch for batch, codes in pairs)
+    error = sum(float(part.square().sum()) for part in errors)
     spread = float((x - x.mean(0)).square().sum())
     return error / spread if spread else math.inf
 
@@ -106,6 +108,8 @@ def _judge(
     )
     if rows.width != width or isinstance(dictionary, Imported | SparseAutoencoder):
         raise InputError(message)
+    if now > 2 * _unexplained(dictionary, rows.tensor(), gain=0):
+        raise InputError(f"{message} Codes that are not meant to rebuild are judged by calibrate.")
     warn(message)
 
 
