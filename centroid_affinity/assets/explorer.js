@@ -1,7 +1,7 @@
 // The audit's explorer: a list of concepts or atoms, and a panel for the one that is open.
 // What is open lives in the address, after the #, so that Back, Forward, reload and links work.
 import { address, breakable, capital, count, fixed, h, link, percent, significant } from "./explorer_dom.js";
-import { examplesOf } from "./explorer_examples.js";
+import { examplesOf, preview } from "./explorer_examples.js";
 import { absentPanel, atomPanel, conceptPanel } from "./explorer_panels.js";
 
 const STANDINGS = ["no", "cannot tell", "encoded", "found"];
@@ -52,6 +52,7 @@ class Explorer {
   constructor(root) {
     this.root = root;
     this.data = JSON.parse(root.querySelector("script").textContent);
+    this.hasPictures = this.data.samples.some(({ src }) => src);
     this.data.samples = new Map(this.data.samples.map((sample) => [sample.id, sample]));
     this.spaces = this.data.spaces.map(unpacked);
     this.tabs = this.spaces.some((space) => space.concepts.length) ? ["concepts", "atoms"] : ["atoms"];
@@ -191,10 +192,18 @@ class Explorer {
     const head = shown.map(([title, key, , className = ""]) => h("th",
       { className, onclick: () => this.sortBy(key) },
       title + (key !== sortKey ? "" : sign < 0 ? "\u00a0▾" : "\u00a0▴")));
+    // Where the list has a column to spare, it shows each atom's pictures.
+    const hasPreview = tab === "atoms" && shown.length < 4 && this.hasPictures;
+    if (hasPreview) head.push(h("th", { className: "text pictures" }, "Strongest images"));
+    const row = (item) => {
+      const line = this.row(shown, item);
+      if (hasPreview) line.append(h("td", {}, preview(this.data, this.space, item)));
+      return line;
+    };
     const body = h("tbody", {});
     const more = h("button", { onclick: () => extend() });
     const extend = () => {
-      body.append(...items.slice(body.rows.length, body.rows.length + PAGE).map((item) => this.row(shown, item)));
+      body.append(...items.slice(body.rows.length, body.rows.length + PAGE).map(row));
       more.textContent = `Show more of the other ${count(items.length - body.rows.length)}`;
       more.hidden = items.length === body.rows.length;
     };

@@ -1,5 +1,5 @@
 // An atom's examples: pictures with heat maps, and passages with highlighted tokens.
-import { h, significant } from "./explorer_dom.js";
+import { breakable, h, significant } from "./explorer_dom.js";
 
 // Heat has a digit from 1 to 9 for each active place, and a letter for each run of silent ones.
 const levels = (heat) =>
@@ -36,7 +36,7 @@ const tile = (space, { sample, code, place, heat }, state, captioned) => {
   const picture = sample.src ? h("img", { src: sample.src, alt: title }) : blank;
   const words = sample.src ? sample.label || sample.name : marks.length ? title : sample.label;
   const outside = grid && space.byPlace && !isPlaced ? " (not at a patch)" : "";
-  const caption = h("figcaption", {}, h("b", {}, significant(code)), ` ${words ?? ""}${outside}`);
+  const caption = h("figcaption", {}, h("b", {}, significant(code)), ...breakable(` ${words ?? ""}${outside}`));
   return h("figure", {},
     h("div", { className: `tile ${STATES[state] ?? ""}`, title }, picture, ...marks),
     ...(captioned || (!sample.src && marks.length) ? [caption] : []));
@@ -101,9 +101,10 @@ const quotation = (context, { sample, place, heat }, strength) => {
 };
 
 const passage = (data, atom, example, state) => {
+  const { name, label } = example.sample;
   const { quoted, remark } = quotation(data.context, example, example.code / atom.peak);
-  const caption = h("figcaption", {}, h("b", {}, significant(example.code)), " ",
-    h("bdi", {}, titleOf(example.sample)), remark);
+  const caption = h("figcaption", {}, h("b", {}, significant(example.code)), " in text ",
+    h("bdi", {}, name), ...(label ? [", of class ", h("bdi", {}, label)] : []), remark);
   return h("figure", { className: `passage ${STATES[state] ?? ""}` }, quoted, caption);
 };
 
@@ -113,6 +114,13 @@ export const examplesOf = (data, atom) =>
     sample: typeof id === "string" ? { name: id } : data.samples.get(id),
     kind: ["top", "stand-in", "typical"][kind], code, place, heat,
   }));
+
+// An atom's first three pictures, small enough for a line of the list.
+export const preview = (data, space, atom) => {
+  const pictured = examplesOf(data, atom).filter(({ sample, kind }) => sample.src && kind !== "typical");
+  return h("div", { className: "strip small" },
+    ...pictured.slice(0, 3).map((example) => tile(space, { ...example, heat: "" })));
+};
 
 // `states` says of each example whether it has the open concept.
 export const strip = (data, space, atom, examples, states) => {

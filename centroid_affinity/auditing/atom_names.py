@@ -15,7 +15,7 @@ from ..core.devices import generator
 from ..core.dictionary import Dictionary, placed
 from ..core.files import PathLike
 from ..core.rows import Rows
-from ..dictionaries.examples import in_random_order, kept, peaks, ranks
+from ..dictionaries.examples import Codes, in_random_order, kept, peaks, ranks
 from ..features.extraction import Extraction
 from ..features.words import score_words
 
@@ -44,7 +44,9 @@ def _top_images(dictionary: Dictionary, rows: Rows, seed: int) -> pd.DataFrame:
     images, place = rows.sample.unique(return_inverse=True)
     n = min(_TOP_IMAGES, max(1, len(images) // 4))
     # In the data's own order, equal codes would favour the first class in both halves.
-    top = kept(peaks(dictionary, in_random_order(rows, seed)), lambda lines: ranks(lines) <= n)
+    top = kept(
+        peaks(in_random_order(Codes(dictionary, rows), seed)), lambda lines: ranks(lines) <= n
+    )
     return top.assign(image=place.numpy()[top.row])
 
 # %% ../../nbs/7_auditing/712_atom_names.ipynb #eed88b4c

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -19,9 +19,9 @@ from .gallery import Room, passage, picture_side, picture_source, pictures
 from .heat_maps import patch_grid
 from .one_space import SpaceAudit
 from .subject import Split
-from ..core.dictionary import Dictionary, placed
+from ..core.dictionary import placed
 from ..core.rows import Rows, Samples
-from ..dictionaries.examples import candidates, top_and_typical
+from ..dictionaries.examples import Codes, example_pool, top_and_typical
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -37,13 +37,16 @@ TOP, STAND_IN, TYPICAL = range(3)
 
 @dataclass(frozen=True)
 class Exhibit:
-    """A dictionary on its held-out `rows`. `found` are its candidates, and `grid` its patches."""
+    """A dictionary's held-out `codes`. `found` are its candidates, and `grid` its patches."""
 
     space: SpaceAudit
-    dictionary: Dictionary
-    rows: Rows
+    codes: Codes
     found: pd.DataFrame
     grid: tuple[int, int] | None
+
+    @property
+    def rows(self) -> Rows:
+        return self.codes.rows
 
     @property
     def samples(self) -> Samples:
@@ -74,6 +77,9 @@ class Exhibit:
         n_patches = self.grid[0] * self.grid[1] if self.grid and self.by_place else 0
         return patch.where((patch >= 0) & (patch < n_patches), -1)
 
+# %% ../../nbs/7_auditing/714_exhibits.ipynb #068ab539
+_MOST_CODES = 2**24
+
 
 def exhibits_of(result: Audit) -> Iterator[Exhibit]:
     """The exhibit of each dictionary in `result`."""
@@ -84,11 +90,11 @@ def exhibits_of(result: Audit) -> Iterator[Exhibit]:
         aspect = x.shape[-2] / x.shape[-1]
     for space in result.spaces.values():
         rows = Split.of(space.rows, "held_out", result.targets).rows
-        dictionary = placed(space.sae, job.device if job else None)
-        found = candidates(dictionary, rows, N_EXAMPLES)
-        yield Exhibit(
-            space, dictionary, rows, found, patch_grid(rows, aspect) if is_image else None
-        )
+        codes = Codes(placed(space.sae, job.device if job else None), rows)
+        if space.atoms.active.sum() * len(rows) <= _MOST_CODES / len(result.spaces):
+            codes = replace(codes, held=codes.table())
+        grid = patch_grid(rows, aspect) if is_image else None
+        yield Exhibit(space, codes, example_pool(codes, N_EXAMPLES), grid)
 
 # %% ../../nbs/7_auditing/714_exhibits.ipynb #a53ad3d6
 def cover(exhibits: Sequence[Exhibit]) -> list[int]:
@@ -172,7 +178,7 @@ def examples_of(exhibit: Exhibit, gallery: Collection[int]) -> pd.DataFrame:
         inside, shown = np.isin(rows.sample.numpy(), keys).nonzero()[0], shown[:0]
         if len(inside):
             shown = top_and_typical(
-                candidates(exhibit.dictionary, rows[inside], N_EXAMPLES), N_EXAMPLES
+                example_pool(exhibit.codes[torch.from_numpy(inside)], N_EXAMPLES), N_EXAMPLES
             )
         bare = top[(top["rank"] == 1) & ~top.atom.isin(shown.atom)]
         shown = pd.concat([shown.assign(row=inside[shown.row]), bare], ignore_index=True)

@@ -37,7 +37,7 @@ from centroid_affinity.auditing.heat_maps import (
 )
 from ..core.html import Html, asset, render
 from ..data.joining import Targets
-from ..dictionaries.examples import nearest_atoms, quoted
+from ..dictionaries.examples import Codes, nearest_atoms, quoted
 from ..features.extraction import Extraction
 
 if TYPE_CHECKING:
@@ -128,7 +128,7 @@ def _add_nearest(lines: Lines, exhibits: Sequence[Exhibit], room: Room) -> int:
     live, found = [key for key, line in lines.items() if line[-2]], {}
     for number, exhibit in enumerate(exhibits):
         if len(atoms := [atom for space, atom in live if space == number]) > 1:
-            cosines, others = nearest_atoms(exhibit.dictionary.atoms[atoms], _N_NEAREST)
+            cosines, others = nearest_atoms(exhibit.codes.dictionary.atoms[atoms], _N_NEAREST)
             pairs = zip(others.tolist(), cosines.double().round(decimals=2).tolist(), strict=True)
             for atom, pair in zip(atoms, pairs, strict=True):
                 found[number, atom] = [[atoms[n], cosine] for n, cosine in zip(*pair, strict=True)]
@@ -186,15 +186,15 @@ def _cells(exhibit: Exhibit, heat: Tensor, places: Tensor) -> Tensor:
     return F.pad(heat, (0, sum(CONTEXT) + 1)).gather(1, window)
 
 
-def _heat_in(exhibit: Exhibit, rows: Any, shown: pd.DataFrame) -> Iterator[tuple[int, str]]:
-    """The heat of each of the examples `shown` whose sample is among the `rows`."""
+def _heat_in(exhibit: Exhibit, codes: Codes, shown: pd.DataFrame) -> Iterator[tuple[int, str]]:
+    """The heat of each of the examples `shown` whose sample is in `codes`."""
     of, atoms, places = (
         shown.groupby("sample").indices,
         shown.atom.to_numpy(),
         shown.place.to_numpy(),
     )
     read = coded_heat if exhibit.by_place else aligned_heat
-    for sample, heat in read(exhibit.dictionary, rows, {s: atoms[own] for s, own in of.items()}):
+    for sample, heat in read(codes, {s: atoms[own] for s, own in of.items()}):
         letters = as_letters(_cells(exhibit, heat, torch.tensor(places[of[sample]])))
         yield from zip(shown.index[of[sample]], letters, strict=True)
 
@@ -207,7 +207,7 @@ def _add_heat(
     for number, exhibit in enumerate(exhibits):
         is_text = exhibit.rows.texts and exhibit.by_place
         if is_text or (exhibit.grid and _has_every_place(exhibit)):
-            found.update(_heat_in(exhibit, exhibit.rows, queue[queue.space == number]))
+            found.update(_heat_in(exhibit, exhibit.codes, queue[queue.space == number]))
         elif job and exhibit.grid and exhibit.rows.source["space"] in RERUN_SPACES:
             sources[number] = exhibit.rows.source
     wanting = queue[queue.space.isin(sources)]
@@ -216,7 +216,8 @@ def _add_heat(
     if job and parts:
         samples = sorted(set(again["sample"]))
         for number, rows in every_patch(job, {n: sources[n] for n in parts}, samples):
-            found.update(_heat_in(exhibits[number], rows, parts[number]))
+            codes = Codes(exhibits[number].codes.dictionary, rows)
+            found.update(_heat_in(exhibits[number], codes, parts[number]))
     taken = room.take(((n, found[n]) for n in queue.index if n in found), 1)
     for example, heat in zip(queue.value[[*taken]], taken.values(), strict=True):
         example.append(heat)

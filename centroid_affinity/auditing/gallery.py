@@ -83,7 +83,7 @@ def pictures(job: Extraction, samples: Iterable[int]) -> Iterator[Image | None]:
 
 # %% ../../nbs/7_auditing/713_gallery.ipynb #e677e198
 def picture_side(n_pictures: int) -> int:
-    """The longer side, in pixels, at which this many photographs take about 10 MB."""
+    """The longer side, in pixels, at which this many photographs take under 10 MB."""
     return int(max(40, min(144, 144 * (1500 / max(1, n_pictures)) ** 0.6)))
 
 

@@ -18,9 +18,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..core.devices import own_modes
-from ..core.dictionary import Dictionary
 from ..core.rows import Rows
-from ..dictionaries.examples import coded_blocks
+from ..dictionaries.examples import Codes
 from ..features.extraction import Extraction
 from ..features.tokens import TokenChoice
 
@@ -38,13 +37,11 @@ def _by_position(heat: Tensor, position: Tensor) -> Tensor:
     ]
 
 
-def coded_heat(dictionary: Dictionary, rows: Rows, wanted: Wanted) -> Iterator[tuple[int, Tensor]]:
-    """Each `wanted` sample of `rows`, and the codes of its wanted atoms at each position."""
-    from scipy.sparse import csr_array
-
-    rows = rows[torch.isin(rows.sample, torch.tensor([*wanted], dtype=torch.long))]
-    for index, codes in coded_blocks(dictionary, rows) if len(rows) else ():
-        table = csr_array((codes.values().numpy(), tuple(codes.indices().numpy())), codes.shape)
+def coded_heat(codes: Codes, wanted: Wanted) -> Iterator[tuple[int, Tensor]]:
+    """Each `wanted` sample of `codes`, and the codes of its wanted atoms at each position."""
+    is_wanted = torch.isin(codes.rows.sample, torch.tensor([*wanted], dtype=torch.long))
+    rows = (codes := codes[is_wanted.nonzero()[:, 0]]).rows
+    for index, table in codes.blocks() if len(rows) else ():
         samples, counts = rows.sample[index].unique_consecutive(return_counts=True)
         places = torch.arange(len(index)).split(counts.tolist())
         for sample, own in zip(samples.tolist(), places, strict=True):
@@ -52,11 +49,9 @@ def coded_heat(dictionary: Dictionary, rows: Rows, wanted: Wanted) -> Iterator[t
             yield sample, _by_position(heat, rows.position[index[own]])
 
 
-def aligned_heat(
-    dictionary: Dictionary, rows: Rows, wanted: Wanted
-) -> Iterator[tuple[int, Tensor]]:
+def aligned_heat(codes: Codes, wanted: Wanted) -> Iterator[tuple[int, Tensor]]:
     """The same, for a dictionary of whole images: how far each patch points along each atom."""
-    atoms = dictionary.atoms.cpu()
+    atoms, rows = codes.dictionary.atoms.cpu(), codes.rows
     for sample in set(rows.sample.unique().tolist()) & wanted.keys():
         own = rows[rows.sample == sample]
         with own_modes(grad=False):

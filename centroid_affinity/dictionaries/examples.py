@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -23,28 +23,55 @@ from .evaluation import as_indices, whole_samples
 
 if TYPE_CHECKING:
     import pandas as pd
+    from scipy.sparse import csr_array
 
 # %% auto #0
 __all__ = ['top_examples']
 
-# %% ../../nbs/4_dictionaries/412_examples.ipynb #863e20b3
-def coded_blocks(dictionary: Dictionary, rows: Rows) -> Iterator[tuple[Tensor, Tensor]]:
-    """Blocks of whole samples, in order: their indices in `rows`, and their sparse codes."""
-    for index in whole_samples(rows, max(1, min(4096, 2**23 // len(dictionary.atoms)))):
-        yield index, dictionary.encode(rows[index].tensor(), sparse=True).cpu()
+# %% ../../nbs/4_dictionaries/412_examples.ipynb #f78ae351
+@dataclass(frozen=True)
+class Codes:
+    """The sparse codes of `rows` under `dictionary`: `held`, or else computed as they are read."""
 
+    dictionary: Dictionary
+    rows: Rows
+    held: csr_array | None = None
 
-def peaks(dictionary: Dictionary, rows: Rows) -> Iterator[pd.DataFrame]:
+    def __getitem__(self, index: Tensor) -> Codes:
+        held = None if self.held is None else self.held[index.numpy()]
+        return Codes(self.dictionary, self.rows[index], held)
+
+    def table(self) -> csr_array:
+        """All the codes, `[rows, atoms]`."""
+        from scipy.sparse import csr_array
+
+        if self.held is not None:
+            return self.held
+        # Without a source, a warning about the rows' origin is not repeated for each block.
+        codes = self.dictionary.encode(replace(self.rows, source={}), sparse=True).cpu()
+        return csr_array((codes.values().numpy(), tuple(codes.indices().numpy())), codes.shape)
+
+    def blocks(self) -> Iterator[tuple[Tensor, csr_array]]:
+        """Blocks of whole samples, in order: their indices in `rows`, and their codes."""
+        size = max(1, min(4096, 2**23 // len(self.dictionary.atoms)))
+        return ((index, self[index].table()) for index in whole_samples(self.rows, size))
+
+# %% ../../nbs/4_dictionaries/412_examples.ipynb #bdf1757e
+def peaks(codes: Codes) -> Iterator[pd.DataFrame]:
     """Each `atom`'s largest `code` in each `sample`, and the first `row` that has it."""
     import pandas as pd
 
-    for index, codes in coded_blocks(dictionary, rows):
-        (line, atom), code, sample = codes.indices(), codes.values(), rows.sample[index]
-        cell = sample.unique(return_inverse=True)[1][line] * codes.shape[1] + atom
-        best = code.new_zeros(len(sample.unique()) * codes.shape[1])
-        is_peak = (code == best.scatter_reduce_(0, cell, code, "amax")[cell]) & (code > 0)
-        columns = {"atom": atom, "code": code, "row": index[line], "sample": sample[line]}
-        block = pd.DataFrame({name: values[is_peak].numpy() for name, values in columns.items()})
+    for index, table in codes.blocks():
+        entries, sample = table.tocoo(), codes.rows.sample[index].numpy()
+        line, atom, code = entries.row, entries.col.astype(np.int64), entries.data
+        samples, place = np.unique(sample, return_inverse=True)
+        cell, best = (
+            place[line] * table.shape[1] + atom,
+            np.zeros(len(samples) * table.shape[1], code.dtype),
+        )
+        np.maximum.at(best, cell, code)
+        columns = {"atom": atom, "code": code, "row": index.numpy()[line], "sample": sample[line]}
+        block = pd.DataFrame(columns)[(code == best[cell]) & (code > 0)]
         yield block.drop_duplicates(["atom", "sample"])
 
 # %% ../../nbs/4_dictionaries/412_examples.ipynb #fb981d3c
@@ -126,7 +153,7 @@ def top_examples(
     check_rows(dictionary, rows)
     dictionary, n_atoms = placed(dictionary, device), len(dictionary.atoms)
     chosen = as_indices("atoms", range(n_atoms) if atoms is None else atoms, n_atoms).numpy()
-    blocks = (block[block.atom.isin(chosen)] for block in peaks(dictionary, rows))
+    blocks = (block[block.atom.isin(chosen)] for block in peaks(Codes(dictionary, rows)))
     top = kept(blocks, lambda lines: ranks(lines) <= n)
     top.insert(1, "rank", ranks(top))
     frame = pd.DataFrame({"atom": chosen}).merge(top.sort_values("rank"))
@@ -139,13 +166,14 @@ def top_examples(
     return frame.join(quotes if (rows.position >= 0).any() else quotes.text)
 
 # %% ../../nbs/4_dictionaries/412_examples.ipynb #5f7b24af
-def in_random_order(rows: Rows, seed: int) -> Rows:
-    """`rows`, with each sample's number replaced by its place in a random order."""
-    samples, place = rows.sample.unique(return_inverse=True)
-    return replace(rows, sample=torch.randperm(len(samples), generator=generator(seed))[place])
+def in_random_order(codes: Codes, seed: int) -> Codes:
+    """`codes`, with each sample's number replaced by its place in a random order."""
+    samples, place = codes.rows.sample.unique(return_inverse=True)
+    order = torch.randperm(len(samples), generator=generator(seed))
+    return replace(codes, rows=replace(codes.rows, sample=order[place]))
 
 
-def candidates(dictionary: Dictionary, rows: Rows, n: int, seed: int = 0) -> pd.DataFrame:
+def example_pool(codes: Codes, n: int, seed: int = 0) -> pd.DataFrame:
     """Each atom's `n` strongest peaks, with their `rank`, and a random one from each band.
 
     Those have the rank `n + 1`. The lines are in the random order.
@@ -155,12 +183,12 @@ def candidates(dictionary: Dictionary, rows: Rows, n: int, seed: int = 0) -> pd.
         banded = lines.assign(band=np.floor(8 * np.log2(lines.code)))
         return (ranks(lines) <= n) | ~banded.duplicated(["atom", "band"])
 
-    found = kept(peaks(dictionary, in_random_order(rows, seed)), rule)
+    found, rows = kept(peaks(in_random_order(codes, seed)), rule), codes.rows
     return found.assign(rank=ranks(found).clip(upper=n + 1), sample=rows.sample.numpy()[found.row])
 
 
 def top_and_typical(found: pd.DataFrame, n: int) -> pd.DataFrame:
-    """Of the candidates `found`: the top ones, and one from each of `n` intervals below them."""
+    """Of the pool `found`: the top ones, and one from each of `n` intervals below them."""
     import pandas as pd
 
     rest = found[found["rank"] > n]

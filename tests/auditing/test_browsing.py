@@ -14,7 +14,7 @@ from torch import nn
 from torchvision.transforms import ToTensor
 
 import centroid_affinity as ca
-from centroid_affinity.auditing import explorer
+from centroid_affinity.auditing import exhibits, explorer
 from centroid_affinity.auditing.heat_maps import patch_grid
 from centroid_affinity.core.devices import seeded
 from centroid_affinity.core.html import page_html
@@ -170,6 +170,7 @@ def test_a_patch_is_shown_at_its_place_without_the_model(small, squares, opened,
     top, typical = (page.locator(".panel .strip").nth(n).locator(".tile") for n in (0, 1))
     assert [int(tile.get_attribute("title")) for tile in top.all()] == [*range(6)]
     assert typical.count() == 6 and page.locator(".panel img").count() == 12 * has_model
+    assert page.locator(".list img").count() == 3 * has_model
     for tile in [*top.all(), *typical.all()]:
         peak, fainter = squares[2][int(tile.get_attribute("title"))]
         whole, box = (tile.locator(part).bounding_box() for part in ("canvas", ".peak"))
@@ -320,6 +321,13 @@ def test_a_full_page_gives_every_live_atom_an_example(small, noise, monkeypatch,
                 assert (kind == 0) == (int(sample) in own.topk(6).indices)
                 kinds.add(kind)
     assert kinds == expected
+
+
+def test_codes_that_are_too_many_to_hold_give_the_same_page(small, noise, monkeypatch):
+    result = showing(small, {"a": random_sae(noise[1], 40, 4)}, noise[1], "image")
+    held = content(ca.pages.audit_explorer(result))
+    monkeypatch.setattr(exhibits, "_MOST_CODES", 0)
+    assert content(ca.pages.audit_explorer(result)) == held
 
 
 def test_atoms_and_concepts_beyond_the_limit_are_counted(small, opened, monkeypatch):
