@@ -175,7 +175,7 @@ def find_texts(table: Table, data: Data, key: str | None) -> tuple[str, list[lis
         check_choice("key", key, table.columns)
     if (found := _text_key(table, data, key)) is None:
         return None
-    (name, by_id), lines_of = found, defaultdict(list)
+    (name, by_id), lines_of = found, defaultdict[str, list[int]](list)
     cells, listed = table.columns[name].tolist(), _listed(data, by_id)
     for line, cell in enumerate(listed):
         lines_of[cell] += [line] * bool(cell)

@@ -293,7 +293,7 @@ def _from_table(table: Table, data: Data, key: str | None) -> _Sheet:
     only = table.path.stem if table.path else "marked"
     concepts = table.checked(named[0]) if named else [only] * len(table.rows)
     placed, names = _placed(table, where), [*filter(None, dict.fromkeys(concepts))]
-    if nameless := [row for row in np.flatnonzero(placed) if not concepts[row]]:
+    if nameless := [int(row) for row in np.flatnonzero(placed) if not concepts[row]]:
         raise InputError(f"{table.place(nameless[0])}: the concept is missing.")
     rest = replace(
         table, columns={n: c for n, c in table.columns.items() if n not in where + named}

@@ -66,8 +66,8 @@ _OVERHANG = 0.05  # of the image's side
 def _check_units(boxes: NDArray[Any], sides: NDArray[Any], places: Sequence[str]) -> None:
     if (backwards := (boxes[:, 2:] < boxes[:, :2]).any(1)).any():
         raise InputError(
-            f"{places[backwards.argmax()]}: the box ends before it begins. If its last two numbers "
-            "are a width and a height, head them so."
+            f"{places[int(backwards.argmax())]}: the box ends before it begins. If its last two "
+            "numbers are a width and a height, head them so."
         )
     is_large = np.median(sides) > 200 and len(boxes) >= 20 and (boxes % 0.5).any()
     if boxes.max() <= 1 + _OVERHANG or (is_large and boxes.max() <= 101):
@@ -90,7 +90,7 @@ def as_shares(boxes: NDArray[Any], sizes: NDArray[Any], places: Sequence[str]) -
     outside = _outside(shares)
     if outside.mean() > 0.01:
         first, fits_turned = (
-            outside.argmax(),
+            int(outside.argmax()),
             not _outside(boxes / np.tile(sizes[:, ::-1], 2))[outside].any(),
         )
         cause = (
@@ -104,7 +104,7 @@ def as_shares(boxes: NDArray[Any], sizes: NDArray[Any], places: Sequence[str]) -
             f"{sizes[first, 1]} pixels, as do {outside.sum():,} of {len(boxes):,}. {cause}"
         )
     if outside.any():
-        place = Path(places[outside.argmax()]).name
+        place = Path(places[int(outside.argmax())]).name
         warn(f"Marks that reach outside their image are cut off: {outside.sum():,}, as in {place}.")
     return np.asarray(shares)
 

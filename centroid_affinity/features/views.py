@@ -144,8 +144,8 @@ def _explained(image: Any, x: Tensor, view: Array) -> float:
     grid = torch.from_numpy(2 * lattice(*x.shape[1:]) @ view - 1).float()
     warped = F.grid_sample(small, grid[None], padding_mode="border", align_corners=False)[0]
     layers = torch.cat([(grid.abs() <= 1).all(-1)[None], x.mean(0, keepdim=True), warped])
-    cells = F.adaptive_avg_pool2d(layers, [min(32, -(-side // 2)) for side in x.shape[1:]])
-    cells = cells.flatten(1).T.double().numpy()
+    rows, columns = (min(32, -(-side // 2)) for side in x.shape[1:])
+    cells = F.adaptive_avg_pool2d(layers, (rows, columns)).flatten(1).T.double().numpy()
     cells = cells[cells[:, 0] > 0.999]
     if len(cells) < 16 or cells[:, 1].std() <= 1e-3 * abs(cells[:, 1]).max():
         return 1.0  # too small or too plain to tell
