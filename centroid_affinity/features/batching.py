@@ -197,10 +197,6 @@ class Inputs:
         first = range(len(self.data.samples))[:8]
         return all(len({fingerprint(self.batch([n])) for _ in range(2)}) == 1 for n in first)
 
-    def batches(self, samples: Sequence[int], size: int) -> Iterator[tuple[Any, ModelInput]]:
-        """`samples` in batches of `size`, each with its samples."""
-        return ((chosen, self.batch(chosen)) for chosen in in_runs(samples, size))
-
     def probe(self) -> ModelInput:
         """A batch to measure the model on. Of texts, it has a shorter and a longer one."""
         if not self.texts:
