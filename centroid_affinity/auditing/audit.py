@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from torch import nn
 from .atom_names import confirmed_names
 from .findings import Audit, differences
 from .given import open_dictionaries
+from .loss_recovery import loss_recovered
 from .one_space import Judge, SpaceAudit, audit_space
 from .sizes import Training
 from .study import SPACES, Part, Plan, Study, model_study, stored_study
@@ -22,7 +24,7 @@ from .usage import Usage, judge_usage, unjudged
 from ..cones.encoded import independent
 from ..core.devices import Device
 from ..core.dictionary import placed
-from ..core.errors import check_number
+from ..core.errors import InputError, check_number
 from ..core.files import PathLike
 from ..core.timing import Stopwatch
 from ..features.extraction import Request
@@ -63,6 +65,10 @@ def _with_model(space: SpaceAudit, part: Part, study: Study, seed: int) -> Space
     if study.words is not None:
         names = confirmed_names(placed(space.sae, study.device), part.rows, study.words, seed)
         space = replace(space, atoms=space.atoms.assign(name=names))
+    if part.job and part.job.inputs.texts:
+        with suppress(InputError):  # only a language model's tokens have a loss
+            loss = loss_recovered(part.job, space.sae, part.rows.source["space"])
+            space = replace(space, trained=space.trained | {"loss_recovered": loss.recovered})
     return space
 
 

@@ -280,7 +280,8 @@ _NULLS = """
 
 def _table(template: str, result: Audit, keys: list[str]) -> Html:
     known = [space.scores | space.trained for space in result.spaces.values()]
-    lines = {key: METRICS[key] for key in keys if all(key in scores for scores in known)}
+    enough = all if template is _NULLS else any
+    lines = {key: METRICS[key] for key in keys if enough(key in scores for scores in known)}
     if not has_class_scores(result.spaces):
         lines.pop("cbm_accuracy", None)
     headings = [_heading(result, name) for name in result.spaces]

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from .audit_races import bare_forward, given_dictionary, whole_audit
 from .cone_races import cone_solver
 from centroid_affinity.benchmarks.geometry_races import (
     attribution,
@@ -16,6 +17,7 @@ from centroid_affinity.benchmarks.geometry_races import (
     extraction,
 )
 from .inputs import Bench
+from .reliance_races import shortcuts
 from .scale import largest_alignment, scaling
 from centroid_affinity.benchmarks.training_races import (
     peer_steps,
@@ -35,6 +37,7 @@ __all__ = ['benchmark', 'benchmarks_summary', 'benchmarks_table']
 
 # %% ../../nbs/benchmarks/01_suite.ipynb #2756e97b
 _BENCHMARKS = {
+    "forward": bare_forward,
     "extraction": extraction,
     "centroids": centroid_extraction,
     "attribution": attribution,
@@ -45,7 +48,13 @@ _BENCHMARKS = {
     "cone_fit": cone_solver,
     "partition": exact_partition,
 }
-_ON_REQUEST = {"scale": scaling, "align": largest_alignment}  # each takes many minutes
+_ON_REQUEST = {  # each takes minutes
+    "audit": whole_audit,
+    "dictionary": given_dictionary,
+    "reliance": shortcuts,
+    "scale": scaling,
+    "align": largest_alignment,
+}
 
 # %% ../../nbs/benchmarks/01_suite.ipynb #33b20a99
 def benchmark(
@@ -59,9 +68,11 @@ def benchmark(
 ) -> pd.DataFrame:
     """Time the package's code beside baselines. In the table, `ratio` is our time over theirs.
 
-    `work` names one race or several: "extraction", "centroids", "attribution", "topk",
-    "topk_peers", "streaming", "families", "cone_fit", "partition", "scale" or "align". Without it,
-    all run but the last two. `small` takes tiny sizes, which only show that they run. `model` and
+    `work` names one race or several. Without it these run: "forward", "extraction", "centroids",
+    "attribution", "topk", "topk_peers", "streaming", "families", "cone_fit" and "partition". The
+    long ones are "audit", "dictionary", "reliance", "scale" and "align".
+
+    `small` takes tiny sizes, which only show that they run. `model` and
     `data` serve the races that extract features; without `data` they use noise. Our side runs on
     `device`, and `seed` draws the random inputs.
     """

@@ -152,5 +152,7 @@ def test_a_released_sae_on_texts_from_the_report(tiny_gpt, tmp_path):
     metrics = json.loads(page.with_name("metrics.json").read_text())["metrics"]
     expected = ca.evaluate(sae, rows.split("held_out")).explained_variance
     assert metrics["mine"]["trained"]["explained_variance"] == pytest.approx(expected, abs=1e-3)
+    recovered = ca.spliced_loss(tiny_gpt, texts, sae).recovered
+    assert metrics["mine"]["trained"]["loss_recovered"] == pytest.approx(recovered, abs=1e-3)
     words = prose(page.read_text("utf-8"))
     assert "texts" in words and "image" not in words.lower()
