@@ -258,6 +258,11 @@ def join_concepts(
     `read_concepts`, but without `key` the column that matches the data is taken.
     """
     sources = list(concepts) if isinstance(concepts, list | tuple | set) else [concepts]
+    if any(hasattr(s, "iloc") and s.index.names == ["sample", "position"] for s in sources):
+        raise InputError(
+            "concepts holds labels from locate, which are for calibrate. Here, give the marks "
+            "themselves, with the model and its data."
+        )
     if len(sources) == 1 and key is None and columns is None and _is_ready(sources[0], data):
         frames, named = sources, [all_samples(data)]
     else:

@@ -75,7 +75,7 @@ class Table:
             )
         return cells
 
-
+# %% ../../nbs/2_data/205_table_files.ipynb #85a549cd
 _TEXT_HEADERS = r"(\w+[ _])?text|sentence|content|prompt|review|tweet|message|body|document"
 _TEXT_HEADERS += r"|passage|question|utterance|headline"
 

@@ -282,5 +282,7 @@ def test_stored_rows_get_labels_that_calibrate_takes(painted, tmp_path):
     assert judged.loc["box", "correlation"] > 0.9
     with pytest.raises(ca.InputError, match="other rows than the stored ones"):
         ca.locate(POOL, root / "images", table, rows, transform=transform)
+    with pytest.raises(ca.InputError, match="which are for calibrate"):
+        ca.audit(None, rows, labels)
     with pytest.raises(ca.InputError, match="Call locate on all the rows"):
         ca.calibrate(white, labels[:100], rows, per_concept=True)
