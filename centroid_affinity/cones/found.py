@@ -198,9 +198,8 @@ def null_scores(
     return np.reshape(scores, (len(NULLS), draws, 2, -1))
 
 
-def atom_correlations(tests: ConceptTests, choice: Choice | Dictionary) -> Array:
+def atom_correlations(tests: ConceptTests, choice: Choice) -> Array:
     """`[2, atoms, concepts]`: each atom's correlation with each label, in each split."""
-    choice = choice if isinstance(choice, Choice) else tests.choose(choice)
     correlations = np.zeros((2, choice.size[0], len(tests.names)))
     for split, codes in enumerate(choice.codes):
         for cohort, part in zip(tests.cohorts, tests.by_cohort(split, codes), strict=True):
