@@ -119,7 +119,8 @@ def _changes(first: Sequence[Jackknife], second: Sequence[Jackknife], unit: int)
     for side, sign in ((first, 1), (second, -1)):
         for one in side:
             total = total.add(sign / len(side) * one.changes[unit].astype(float), fill_value=0)
-    return total.to_numpy().reshape(-1, *first[0].scores.shape)
+    changes: Array = total.to_numpy().reshape(-1, *first[0].scores.shape)
+    return changes
 
 
 def difference(

@@ -127,7 +127,7 @@ class ConceptTests:
         share, sides = self.shares[split], [(c.train, c.test)[split] for c in self.cohorts]
         codes = type(codes)((codes.data.astype(float), codes.indices, codes.indptr), codes.shape)
         by_row = [cohort.level == BY_ROW for cohort in self.cohorts]
-        means = None if all(by_row) else averaging(share.sample) @ codes
+        means = codes if all(by_row) else averaging(share.sample) @ codes
         return [(codes if r else means)[s.index] for s, r in zip(sides, by_row, strict=True)]
 
     def choose(self, dictionary: Dictionary) -> Choice:

@@ -46,7 +46,8 @@ class Mixed:
 
     def atoms(self, draw: int) -> Tensor:
         parts = self.base.unflatten(0, (self.weights.shape[1], -1))
-        return torch.tensordot(torch.tensor(self.weights[draw]).to(parts), parts, 1)
+        atoms: Tensor = torch.tensordot(torch.tensor(self.weights[draw]).to(parts), parts, 1)
+        return atoms
 
     @cached_property
     def _scales(self) -> Array:
