@@ -5,7 +5,7 @@
 # %% ../../nbs/3_features/305_tokens.ipynb #1262f21a
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -142,23 +142,3 @@ class TokenChoice:
             return Block(_mean(tokens, keep), each, torch.full_like(each, -1))
         sample, position = keep.nonzero(as_tuple=True)
         return Block(tokens[sample, position], sample, position)
-
-# %% ../../nbs/3_features/305_tokens.ipynb #5b881050
-def with_rows(
-    values: Tensor, layout: Layout, choice: TokenChoice, change: Callable[[Tensor], Tensor]
-) -> Tensor:
-    """A copy of `values`, in `layout`, whose rows by this `choice` have been through `change`."""
-    rule, samples = choice.rule(values, layout), range(values.shape[layout.batch_axis])
-    block, result = choice.rows(values, layout, samples), values.clone()
-    new = change(block.values.float()).to(values)
-    view = result.movedim(layout.batch_axis, 0) if rule == "flat" else layout.arranged(result)
-    if rule != "flat":
-        tokens = view.flatten(1, -2).clone()
-        if rule == "mean":
-            is_patch = choice.mask(values, layout, samples).to(values.device)[..., None]
-            tokens += is_patch * (new - block.values)[:, None]
-        else:
-            tokens[block.sample, block.position] = new
-        new = tokens
-    view.copy_(new.reshape(view.shape))
-    return result
