@@ -8,7 +8,8 @@ const LEFT_OUT = "left out to keep the page small";
 const section = (title, parts) => (parts.length ? [h("h4", {}, title), ...parts] : []);
 const hint = (text) => h("p", {}, h("small", {}, text));
 const atomLink = (space, id) => link(space, "atom", id, `Atom ${id}`);
-const aside = (atom) => (atom?.name || atom?.tokens ? [" (", h("bdi", {}, atom.name || atom.tokens), ")"] : []);
+const aside = (atom) => !(atom?.name || atom?.tokens) ? []
+  : [atom.name ? " (model-labelled: " : " (", h("bdi", {}, atom.name || atom.tokens), ")"];
 const strongest = (examples) => examples.filter(({ kind }) => kind !== "typical");
 
 const nullTable = (c) => {
@@ -60,7 +61,7 @@ const facts = (space, a) => {
   const rate = a.peak === null ? "It is silent on the held-out rows."
     : `It is active in ${percent(a.active)} of the held-out rows, and its largest code is ${significant(a.peak)}.`;
   const contribution = typeof a.contribution !== "number" ? ""
-    : ` Its contribution to the model's decision is ${significant(a.contribution)}.`;
+    : ` Its largest contribution to the model's decision for one class is ${significant(a.contribution)}.`;
   const name = a.name ? ["Model-labelled name: ", h("b", {}, a.name), "."]
     : ["No word fits it better than chance, so it has no model-labelled name."];
   return [...("name" in a ? [h("p", {}, ...name)] : []), h("p", {}, rate, contribution, ...nearest)];

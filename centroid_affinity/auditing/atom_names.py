@@ -5,19 +5,15 @@
 # %% ../../nbs/7_auditing/712_atom_names.ipynb #17a74318
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from ..core.devices import generator
-from ..core.dictionary import Dictionary, placed
-from ..core.files import PathLike
+from ..core.dictionary import Dictionary
 from ..core.rows import Rows
 from ..dictionaries.examples import Codes, in_random_order, kept, peaks, ranks
-from ..features.extraction import Extraction
-from ..features.words import score_words
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -95,28 +91,3 @@ def confirmed_names(
         named = p.index[false_discovery_control(p.to_numpy(float)) <= _FALSE_NAMES]
         names[named] = scores.columns[picked[named]]
     return pd.Series(names, dtype=object, name="name").rename_axis("atom")
-
-# %% ../../nbs/7_auditing/712_atom_names.ipynb #66c4b897
-def name_atoms(
-    dictionary: Dictionary,
-    rows: Rows,
-    extraction: Extraction,
-    words: PathLike | Iterable[str],
-    word_model: PathLike,
-    cache: PathLike | None,
-) -> pd.Series:
-    """For each atom of `dictionary`, one of the `words` or `None`, model-labelled by `word_model`.
-
-    `rows` come from `extraction`, and may be of any splits. `cache` is as in `score_words`.
-    """
-    job = extraction
-    scores = score_words(
-        job.data,
-        words,
-        word_model,
-        precision=job.precision,
-        device=job.device,
-        seed=job.seed,
-        cache=cache,
-    )
-    return confirmed_names(placed(dictionary, job.device), rows, scores, job.seed)

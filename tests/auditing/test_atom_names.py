@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -10,10 +9,8 @@ from scipy.stats import mannwhitneyu
 
 import centroid_affinity as ca
 from centroid_affinity.auditing import atom_names
-from centroid_affinity.auditing.atom_names import confirmed_names, name_atoms
+from centroid_affinity.auditing.atom_names import confirmed_names
 from centroid_affinity.core.rows import Samples, as_rows
-from centroid_affinity.features.extraction import Extraction, Request
-from centroid_affinity.features.tokens import TokenChoice
 
 N = 240
 
@@ -73,11 +70,24 @@ def test_the_p_value_is_the_rank_sum_tests(draw):
     assert atom_names._p_values(top, scores, pd.Series({4: 2}))[4] == pytest.approx(expected)
 
 
-def test_names_come_from_the_word_models_scores(photos, tiny_clip, tmp_path):
-    job = Extraction(tiny_clip, photos, Request(None, "embedding", TokenChoice()), "cpu")
-    words = ["red", "green", "blue"]
-    scores = ca.score_words(photos, words, tiny_clip).to_numpy()
-    rows = job.run()["embedding"]
-    rows = replace(as_rows(np.c_[scores[:, 1], 0 * scores[:, 1]]), sample=rows.sample)
-    names = name_atoms(coordinates(2), rows, job, words[1:2], tiny_clip, tmp_path)
-    assert names.tolist() == ["green", None] and any(tmp_path.iterdir())
+def test_an_audit_names_its_atoms_from_a_vocabulary(photos, tiny_clip):
+    """The word model is the audited one, and the first atom is its own direction for the word."""
+    vectors = ca.embed_words(["green"], tiny_clip)
+    direction = vectors["green"] @ vectors.projection
+    atoms = torch.stack([direction, direction])
+
+    def encode(x):
+        fit = x @ direction / (x @ vectors.projection.T).norm(dim=1)
+        return torch.stack([1 + fit, 0 * fit], 1)
+
+    given = ca.as_dictionary(atoms=atoms, encode=encode)
+    options = {"vocabulary": ["green"], "word_model": tiny_clip, "used": False}
+    result = ca.audit(
+        tiny_clip, photos, spaces="embedding", expansion=0.25, k=2, steps=50, **options
+    )
+    (space,) = result.spaces.values()
+    scores = ca.score_words(photos, ["green"], tiny_clip)
+    assert confirmed_names(given, space.rows, scores).tolist() == ["green", None]
+    expected = confirmed_names(space.sae, space.rows, scores)
+    assert space.atoms.name.dropna().to_dict() == expected.dropna().to_dict()
+    assert "model-labelled" in ca.pages.audit_explorer(result).markup

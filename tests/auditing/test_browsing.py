@@ -177,7 +177,7 @@ def test_a_patch_is_shown_at_its_place_without_the_model(small, squares, opened,
         place = [round((box[axis] - whole[axis]) / box["width"], 1) for axis in "yx"]
         assert place == [*divmod(peak, 4)]
         alpha = tile.locator("canvas").evaluate(
-            "c => [...c.getContext('2d').getImageData(0, 0, 4, 2).data].filter((_, i) => i % 4 == 3)"
+            "c => [...c.getContext('2d').getImageData(0, 0, 4, 2).data].filter((_, i) => i%4 == 3)"
         )
         assert np.argsort(alpha)[:2].tolist() == [peak, fainter] and len(set(alpha)) == 3
 
@@ -218,7 +218,9 @@ def test_used_concepts_come_first_and_names_are_called_model_labelled(small, ope
     atoms = space.atoms.assign(name=["<b>snow", *[None] * (len(space.atoms) - 1)])
     page = opened(replace(small, spaces={name: replace(space, concepts=concepts, atoms=atoms)}))
     expect(page.locator(".list td.verdict")).to_have_text(["encoded, used", "found"])
-    expect(page.locator(".panel")).to_contain_text("Used. Its effect on the model's decision is −0.42")
+    expect(page.locator(".panel")).to_contain_text(
+        "Used. Its effect on the model's decision is −0.42"
+    )
     page.get_by_role("button", name="Atoms").click()
     page.get_by_label("Search").fill("snow")
     page.get_by_label("Search").press("Enter")
@@ -229,12 +231,29 @@ def test_a_concepts_marks_are_its_examples_labels(small):
     (space,) = content(ca.pages.audit_explorer(small))["spaces"]
     atoms, seen = atoms_of(space), ""
     for concept in space["concepts"]:
-        labels = small.targets.of(torch.arange(200))[:, small.targets.names.index(concept["concept"])]
+        labels = small.targets.of(torch.arange(200))[
+            :, small.targets.names.index(concept["concept"])
+        ]
         for atom, _, marks in concept["firing"] + concept["composed"]:
             top = [sample for sample, kind, *_ in atoms[atom]["examples"] if kind == 0]
             assert marks == "".join(str(int(label)) for label in labels[top])
             seen += marks
     assert "1" in seen
+
+
+def test_labels_by_token_mark_the_peak_and_not_its_text():
+    draw = np.random.default_rng(0)
+    texts = [" ".join(["x", *draw.choice(list("xabc"), 9)]) for _ in range(100)]
+    concepts = pd.DataFrame({"word": ["x"], "concept": "cross"})
+    options = {"component": "embed", "spaces": "activations", "tokens": "all", "used": False}
+    options |= {"transform": lambda text: list(text.encode()), "dictionary": coordinates(256)}
+    result = ca.audit(Bytes(), texts, concepts, **options)
+    ((name, space),) = result.spaces.items()
+    assert space.best_atoms.atom[0] == ord("x")
+    both = space.best_atoms.iloc[[0, 0]].assign(atom=[ord("x"), ord("a")])
+    result = replace(result, spaces={name: replace(space, best_atoms=both)})
+    (concept,) = content(ca.pages.audit_explorer(result))["spaces"][0]["concepts"]
+    assert [marks for *_, marks in concept["firing"]] == ["111111", "000000"]
 
 
 def random_rows(n, width, name="{}"):
@@ -286,7 +305,9 @@ def test_a_large_dictionary_fits_and_every_atom_can_be_reached(small, opened):
     page.get_by_label("Search").fill(f"atom {rarest}")
     page.get_by_label("Search").press("Enter")
     expect(page.locator(".panel")).to_contain_text("active in 0.03% of")
-    sample = int(result["16384"].sae.encode(rows, sparse=True).select(1, rarest).to_dense().argmax())
+    sample = int(
+        result["16384"].sae.encode(rows, sparse=True).select(1, rarest).to_dense().argmax()
+    )
     expect(page.locator(".panel .tile")).to_have_text([str(sample)])
 
 
@@ -336,7 +357,9 @@ def test_atoms_and_concepts_beyond_the_limit_are_counted(small, opened, monkeypa
     concepts = space.concepts.iloc[[0] * 400].set_axis(pd.Index(names, name="concept"))
     result = showing(small, {name: random_sae(rows := random_rows(200, 6), 3000, 8)}, rows)
     targets = Targets(names, torch.ones(200, 400), torch.arange(200))
-    result = replace(result, spaces={name: replace(result[name], concepts=concepts)}, targets=targets)
+    result = replace(
+        result, spaces={name: replace(result[name], concepts=concepts)}, targets=targets
+    )
     monkeypatch.setattr(explorer, "_MOST_BYTES", 150_000)
     piece = ca.pages.audit_explorer(result)
     (listed,) = content(piece)["spaces"]

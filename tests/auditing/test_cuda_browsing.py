@@ -18,7 +18,9 @@ def test_the_gpu_shows_and_names_the_same():
     x = torch.randn(300, 8, generator=torch.Generator().manual_seed(0))
     sae, rows = ca.fit_sae(x, n_atoms=12, k=3, steps=0, device="cpu"), as_rows(x)
     on_gpu, scores = placed(sae, "cuda"), pd.DataFrame(x.sigmoid().numpy()).add_prefix("word ")
-    top = [example_pool(Codes(one, rows), 3).query("rank <= 3").row.tolist() for one in (sae, on_gpu)]
+    top = [
+        example_pool(Codes(one, rows), 3).query("rank <= 3").row.tolist() for one in (sae, on_gpu)
+    ]
     assert top[0] == top[1]
     assert nearest_atoms(on_gpu.atoms, 2)[1].equal(nearest_atoms(sae.atoms, 2)[1])
     names = confirmed_names(on_gpu, rows, scores)
