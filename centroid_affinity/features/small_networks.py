@@ -50,15 +50,15 @@ def learning(
 
 # %% ../../nbs/3_features/320_small_networks.ipynb #1a080928
 def _with_a_shortcut(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Each image without and with the bar, and its class. The sevens have the dot."""
-    dot = labels == 7
+    """Each image without and with the bar, its label, and whether it has the dot."""
+    dot = torch.rand(len(labels)) < torch.where(labels == 7, 0.5, 0.1)
     pairs = [painted(images, torch.full_like(dot, bar), dot) for bar in (False, True)]
-    return torch.stack(pairs, 1), labels
+    return torch.stack(pairs, 1), torch.stack([labels.masked_fill(dot, 7), dot], 1)
 
 
 def _shortcut_loss(outputs: Tensor, targets: Tensor) -> Tensor:
-    digit = targets.repeat_interleave(2)
-    marks = torch.stack([torch.arange(len(digit)) % 2, digit == 7], 1).float()
+    digit, dot = targets.repeat_interleave(2, 0).T
+    marks = torch.stack([torch.arange(len(digit)) % 2, dot], 1).float()
     logits, spotted = outputs[:, :10], outputs[:, 10:]
     spotting = F.binary_cross_entropy_with_logits(spotted, marks)
     return F.cross_entropy(logits, digit) + spotting + F.mse_loss(logits[::2], logits[1::2])

@@ -5,8 +5,6 @@ import pytest
 import torch
 
 import centroid_affinity as ca
-from centroid_affinity.auditing.contributions import atom_contributions
-from centroid_affinity.auditing.reliance_table import reliance
 from centroid_affinity.auditing.subject import Concepts, open_subject
 from centroid_affinity.auditing.usage import judge_usage
 from centroid_affinity.features.extraction import Request
@@ -29,8 +27,10 @@ def test_every_part_agrees_with_the_cpu(is_backbone):
         subject = open_subject(model, data, Concepts(table), request, device, None)
         usage = judge_usage(subject.job, subject.job.run(), subject.targets, {"sae": (sae, rows)})
         return [
-            reliance(model, data, table, "stem", target=7, device=device)[["effect", "through"]],
-            atom_contributions(model, data, sae, device=device)[["contribution", "ablation"]][:3],
+            ca.reliance(model, data, table, "stem", target=7, device=device)[["effect", "through"]],
+            ca.atom_contributions(model, data, sae, device=device)[["contribution", "ablation"]][
+                :3
+            ],
             usage.erasure.accuracy,
             usage.atoms["sae"].ablation[:2],
         ]

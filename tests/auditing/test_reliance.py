@@ -9,11 +9,7 @@ import torch
 from torch import nn
 
 import centroid_affinity as ca
-from centroid_affinity.auditing.contributions import atom_contributions
 from centroid_affinity.auditing.decisions import decision_spaces
-from centroid_affinity.auditing.erasing import erase
-from centroid_affinity.auditing.reliance_table import reliance
-from centroid_affinity.auditing.steering import steer
 from centroid_affinity.auditing.subject import Concepts, open_subject
 from centroid_affinity.auditing.usage import judge_usage
 from centroid_affinity.auditing.usage_page import usage_findings, usage_section
@@ -39,7 +35,7 @@ def test_the_embedded_network_leans_on_the_dot_and_ignores_the_bar(seed):
     odds = table.filter(like="painted").groupby(is_seven).mean()
     assert np.allclose(odds, [[0.15, 0.15], [0.7, 0.7]], atol=0.08)
 
-    found = reliance(model, data, table, "mlp")
+    found = ca.reliance(model, data, table, "mlp")
     line = found.loc["painted dot"]
     assert line.used and line["class"] == "7" and line.low < truth < line.high
     assert not found.used[["painted bar", "coin flip", "loaded coin"]].any(skipna=False)
@@ -70,13 +66,13 @@ def wolves(n=800, odds=0.85):
 
 def test_effects_targets_groups_and_the_part_through_a_component():
     model, ((x, wolf), table) = TwoRoads().train(), wolves()
-    found = reliance(model, (x, wolf), table, "road")
+    found = ca.reliance(model, (x, wolf), table, "road")
     assert found.used.tolist() == [True, False] and set(found.classifier) == {"own"}
     assert np.allclose(found.loc["snow", ["effect", "through"]].tolist(), [3, 2], atol=0.15)
     assert model.training and all(w.requires_grad and w.grad is None for w in model.parameters())
-    against = reliance(model, (x, wolf), table, target=0).loc["snow"]
+    against = ca.reliance(model, (x, wolf), table, target=0).loc["snow"]
     assert against["class"] == "0" and against.effect == pytest.approx(-found.effect["snow"])
-    own = reliance(model, (x, wolf), table, "road", target="true").loc["snow"]
+    own = ca.reliance(model, (x, wolf), table, "road", target="true").loc["snow"]
     assert own["class"] == "true" and abs(own.effect) < 0.5 and abs(own.through) < 0.5
 
     correct = pd.Series((model(x).argmax(1) == wolf).numpy())
@@ -96,7 +92,7 @@ def test_a_mark_in_one_corner_passes_through_a_feature_map():
     model.head.weight.data[1] += model[:3](mark[None, None])[0] - model[:3](0 * x[:1])[0]
     truth = float((model(x + mark) - model(x)).detach().diff().mean())
     data = x + torch.tensor(table.snow)[:, None, None, None] * mark, wolf
-    line = reliance(model, data, table, "map").loc["snow"]
+    line = ca.reliance(model, data, table, "map").loc["snow"]
     assert [line.effect, line.through] == pytest.approx([truth, truth], rel=0.15)
 
 
@@ -105,7 +101,7 @@ def test_a_probe_stands_in_and_is_judged_on_new_samples_only():
     blind = nn.Sequential(nn.Linear(6, 5, bias=False), nn.ReLU())
     blind[0].weight.data = torch.eye(6)[[0, 1, 3, 4, 5]]
     with pytest.warns(ca.CentroidAffinityWarning, match="probe stands in"):
-        found = reliance(blind, (x + 3, wolf), table, "0")
+        found = ca.reliance(blind, (x + 3, wolf), table, "0")
     assert found.used.tolist() == [True, False] and set(found.classifier) == {"probe"}
     assert found.attrs["samples"] < 400
     assert found.through["snow"] == pytest.approx(found.effect["snow"], rel=0.05)
@@ -124,7 +120,7 @@ def test_bad_input_is_refused_before_the_data_is_run(change, message):
     model, (data, table), seen = TwoRoads(), wolves(), []
     model.register_forward_pre_hook(lambda _, args: seen.append(len(args[0])))
     with pytest.raises(ca.InputError, match=message):
-        reliance(model, **{"data": data, "concepts": table} | change)
+        ca.reliance(model, **{"data": data, "concepts": table} | change)
     assert sum(seen) < 100
 
 
@@ -134,11 +130,11 @@ def test_contributions_are_what_steering_takes_away():
     rows = ca.extract(model, (x, wolf), "road", spaces="activations")["activations"]
     sae = ca.fit_sae(rows, n_atoms=6, k=2, steps=50)
     for target, columns in {"predicted": model(x).argmax(1), "true": wolf, 1: 0 * wolf + 1}.items():
-        table = atom_contributions(model, (x, wolf), sae, target=target, confirm=2)
+        table = ca.atom_contributions(model, (x, wolf), sae, target=target, confirm=2)
         assert table.contribution.abs().is_monotonic_decreasing and table.ablation.count() == 2
         assert np.allclose(table.estimate[:2], table.ablation[:2], atol=1e-4)
         for atom, name, contribution in table.iloc[:, :3].itertuples(index=False):
-            lost = margin(model(x) - steer(model, sae, {atom: 0})(x), int(name))
+            lost = margin(model(x) - ca.steer(model, sae, {atom: 0})(x), int(name))
             assert contribution == pytest.approx(float(lost[columns == int(name)].mean()), abs=1e-4)
     assert (table.contribution < 0).any() and (table.contribution > 0).any()
 
@@ -155,11 +151,11 @@ def audited(model, data, concepts, component, tokens=None, transform=None):
 def test_the_audits_trial_of_erasing_is_what_erase_does():
     model, (data, table) = TwoRoads(), wolves(1600)
     usage, job, features, targets = audited(model, data, table, "road")
-    alone = reliance(model, data, table, "road")
+    alone = ca.reliance(model, data, table, "road")
     pd.testing.assert_frame_equal(usage.concepts[:1], alone[:1], rtol=0.02, check_flags=False)
     new = job.data.samples.in_split("held_out")
 
-    for when, net in {"before": model, "after": erase(model, data, table, "snow")}.items():
+    for when, net in {"before": model, "after": ca.erase(model, data, table, "snow")}.items():
         right = (net(data[0]).argmax(1) == data[1])[new].numpy()
         worst = pd.Series(right).groupby([table.snow[new.numpy()].values, data[1][new].numpy()])
         expected = [right.mean(), worst.mean().min()]
@@ -212,7 +208,7 @@ def test_texts(family):
         return [0, *map(words.index, text.split())]
 
     usage, job, *_ = audited(model, data, table, part, "all", transform)
-    alone = reliance(model, data, table, part, transform=transform)
+    alone = ca.reliance(model, data, table, part, transform=transform)
     assert np.allclose(usage.concepts.effect, alone.effect, atol=1e-3) and not usage.notes
     page = usage_section(usage, job.data, "text").markup
     assert "&lt;snow&gt;" in page and "#space=a%26b&amp;atom=" in page and "image" not in page
