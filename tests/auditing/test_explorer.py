@@ -51,7 +51,7 @@ def test_the_page_opens_with_its_answer_and_explains_its_terms(browser, url, sav
     tables = [
         pd.read_csv(saved / f"{s}-concepts.csv", index_col=0) for s in ("activations", "centroids")
     ]
-    for name, *words in cells(page, ".verdicts tbody tr"):
+    for name, *words in cells(page, ".verdicts >> nth=0 >> tbody tr"):
         expected = [table.loc[name, key] for table in tables for key in ("encoded", "found")]
         assert [word == "yes" for word in words] == expected
 
@@ -87,7 +87,7 @@ def test_the_lists_and_the_panel_agree_with_the_files(browser, url, saved, space
 def test_back_forward_reload_and_links_keep_the_place(browser, url):
     page = browser(url)
     title, search = page.locator(".panel h3"), page.get_by_label("Search")
-    page.locator(".verdicts").get_by_text("a&b=c #1").click()
+    page.locator(".verdicts").first.get_by_text("a&b=c #1").click()
     expect(title).to_have_text("a&b=c #1")
     expect(browser(page.url).locator(".panel h3")).to_have_text("a&b=c #1")
 
@@ -134,7 +134,7 @@ def test_on_a_phone_what_is_opened_comes_into_view(browser, url):
     page = browser(url, **PHONE)
     title = page.locator(".panel h3")
     expect(title).not_to_be_in_viewport()
-    page.locator(".verdicts").get_by_text(LONG).click()
+    page.locator(".verdicts").first.get_by_text(LONG).click()
     expect(title).to_be_in_viewport()
     expect(title).to_be_focused()
     page.locator(".panel a").last.click()
