@@ -143,12 +143,16 @@ def test_a_released_sae_on_texts_from_the_report(tiny_gpt, tmp_path):
     table = pd.DataFrame({"label": draw.choice(["cat", "dog"], 200)})
     fillers = ["red", "not", "a", "the"]
     table["text"] = [" ".join([*draw.choice(fillers, 7), "<b>", pet]) for pet in table.label]
-    table.assign(red=table.text.str.count("red") > 1).to_csv(texts := tmp_path / "t.csv", index=False)
+    table.assign(red=table.text.str.count("red") > 1).to_csv(
+        texts := tmp_path / "t.csv", index=False
+    )
     rows = ca.extract(tiny_gpt, texts, "h.0", spaces="inputs", tokens="all")["inputs"]
     sae = ca.fit_sae(rows.split("train"), n_atoms=24, k=3, steps=200)
     ca.export_dictionary(sae, tmp_path / "theirs", "sae_lens")
     given = {"model": tiny_gpt, "data": texts, "concepts": texts}
-    page = ca.run_report("audit", tmp_path / "out", given | {"dictionary": f"mine={tmp_path}/theirs"})
+    page = ca.run_report(
+        "audit", tmp_path / "out", given | {"dictionary": f"mine={tmp_path}/theirs"}
+    )
     metrics = json.loads(page.with_name("metrics.json").read_text())["metrics"]
     expected = ca.evaluate(sae, rows.split("held_out")).explained_variance
     assert metrics["mine"]["trained"]["explained_variance"] == pytest.approx(expected, abs=1e-3)
