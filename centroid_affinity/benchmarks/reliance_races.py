@@ -133,6 +133,7 @@ def _erasures(study: MarkedPhotos, case: _Case) -> Iterator[Record]:
         model, run = _timed(way, case)
         right = outputs_of(model, images).argmax(1) == labels
         scores = group_scores(right, torch.ones(len(labels)), labels, marks[:, gone])
+        scores["accuracy_with_random_marks"] = scores.pop("accuracy")
         yield run | {"eraser": eraser, "place": place} | scores
 
 # %% ../../nbs/benchmarks/10_reliance_races.ipynb #bce910d7
@@ -181,12 +182,13 @@ def _accuracy_of_effects(draws: pd.DataFrame, runs: pd.DataFrame) -> str:
 
 
 def _gains(records: pd.DataFrame, eraser: str) -> str:
-    means = records.groupby(["head", "eraser"])[["worst_group", "accuracy"]].mean()
-    scores = {head: "worst_group" if marks else "accuracy" for head, marks in LEANS_ON.items()}
-    return ", ".join(
-        f"{score.replace('_', ' ')} with {head} {means[score][head, 'none']:.1%} to "
+    means = records.groupby(["head", "eraser"]).mean(numeric_only=True)
+    scores = [(head, "worst_group") for head, marks in LEANS_ON.items() if marks]
+    scores += [("no mark", column) for column in means if column.startswith("accuracy")]
+    return "; ".join(
+        f"leaning on {head}, {score.replace('_', ' ')} {means[score][head, 'none']:.1%} to "
         f"{means[score][head, eraser]:.1%}"
-        for head, score in scores.items()
+        for head, score in scores
     )
 
 # %% ../../nbs/benchmarks/10_reliance_races.ipynb #605dd470
@@ -216,7 +218,7 @@ def _erase_lines(tables: dict[str, pd.DataFrame], size: str) -> Iterator[Line]:
         one_pass = Race(ours, _times(verdicts[verdicts.method == "pass"])[: len(ours)])
         yield table_line(one_pass, work, "one forward pass", None, _gains(scores, "ours"))
         if theirs := _times(runs[runs.eraser == "LEACE"]):
-            check = f"LEACE takes {_gains(scores, 'LEACE')}"
+            check = f"with LEACE: {_gains(scores, 'LEACE')}"
             yield table_line(Race(ours, theirs), work, "concept-erasure's LEACE", None, check)
 
 

@@ -102,7 +102,8 @@ def _scores(study: MarkedPhotos, head: str, eraser: Callable[[Tensor], Tensor]) 
     pool = study.test
     labels, marks = pool.labels.repeat_interleave(len(VERSIONS)), VERSIONS[:, erased_marks(head)]
     right = study.heads[head](eraser(pool.features.flatten(0, 1))).argmax(1) == labels
-    return group_scores(right, pool.odds().flatten(), labels, marks.repeat(len(pool.labels), 1))
+    scores = group_scores(right, pool.odds().flatten(), labels, marks.repeat(len(pool.labels), 1))
+    return scores | {"accuracy_with_random_marks": float(right.float().mean())}
 
 
 def erasing_draws(study: MarkedPhotos, seeds: range) -> Iterator[Record]:
