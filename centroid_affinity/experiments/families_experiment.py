@@ -31,6 +31,7 @@ from centroid_affinity.core.errors import (
 from ..core.files import PathLike, fingerprint
 from ..core.results import Gap, Result, ResultCache, gap_over_seeds
 from ..core.rows import Rows
+from ..data.marks import is_located
 from ..dictionaries.classical import LEARNERS, fit_dictionary
 from ..dictionaries.families import FAMILIES, fit_sae
 from ..dictionaries.wrapped import as_dictionary
@@ -324,6 +325,7 @@ def families(
     options: dict[str, Any] = {k: v if v is None else check_count(k, v) for k, v in counts.items()}
     if not isinstance(space, str) or not isinstance(component, str | None):
         raise InputError("This compares dictionaries on one component and one space. Name one.")
+    tokens = tokens or ("patches" if is_located(concepts, columns) else None)
     request = Request(component, space, TokenChoice(tokens, None, seed), None, transform, precision)
     folder = None if cache is None else Path(cache).expanduser()
     asked = Concepts(concepts, key, columns)
