@@ -38,7 +38,8 @@ def test_the_page_opens_with_its_answer_and_explains_its_terms(browser, url, sav
     page = browser(url)
     text = page.locator("main").inner_text()
     n = pd.read_csv(saved / "activations-concepts.csv").encoded.sum()
-    assert text.split("\n\n")[1].startswith(f"Of 5 concepts, {n} can be read from the model")
+    assert text.split("\n\n")[1].startswith("The decisions of the model depend on painted dot")
+    assert f"Of 5 concepts, {n} can be read from the model" in text
     assert "Sequential" not in text and "silent on" not in page.locator(".panel").inner_text()
     for term, explanation in {
         "atoms": "called atoms",
@@ -53,7 +54,8 @@ def test_the_page_opens_with_its_answer_and_explains_its_terms(browser, url, sav
     ]
     for name, *words in cells(page, ".verdicts >> nth=0 >> tbody tr"):
         expected = [table.loc[name, key] for table in tables for key in ("encoded", "found")]
-        assert [word == "yes" for word in words] == expected
+        expected.append(tables[0].used.eq(True)[name])
+        assert [word.split()[0] == "yes" for word in words] == expected
 
 
 @pytest.mark.parametrize("space", ["activations", "centroids"])
