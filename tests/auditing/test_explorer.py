@@ -55,7 +55,7 @@ def test_the_page_opens_with_its_answer_and_explains_its_terms(browser, url, sav
     for name, *words in cells(page, ".verdicts >> nth=0 >> tbody tr"):
         expected = [table.loc[name, key] for table in tables for key in ("encoded", "found")]
         expected.append(tables[0].used.eq(True)[name])
-        assert [word.split()[0] == "yes" for word in words] == expected
+        assert [word.startswith("yes") for word in words] == expected
 
 
 @pytest.mark.parametrize("space", ["activations", "centroids"])
