@@ -108,7 +108,7 @@ def concept_names(reference: object) -> list[str] | None:
     """The names of a bottleneck's concepts. Other dictionaries, and plain arrays, have none."""
     return getattr(reference, "names", None) if isinstance(reference, Dictionary) else None
 
-# %% ../../nbs/5_cones/503_alignment.ipynb #e6e78d00
+# %% ../../nbs/5_cones/503_alignment.ipynb #e7ef6786
 _MOST_REGRESSED = 2048
 
 
@@ -121,7 +121,7 @@ def is_quick_to_regress(n_atoms: int, n_rows: int) -> bool:
         )
     return min(n_atoms, n_rows) <= _MOST_REGRESSED
 
-
+# %% ../../nbs/5_cones/503_alignment.ipynb #e6e78d00
 class Reference:
     """A dictionary, or labels, on some rows. With no `bases`, only codes are compared."""
 
