@@ -53,35 +53,36 @@ def families_summary(result: FamiliesResult) -> Html:
     first, findings = learned.iloc[0], []
     size = f"{first.n_atoms:,} atoms, {first.active_atoms} active in a row"
     findings.append(
-        (f"The training {setting['noun']}s favour {KIND_NAMES[first.kind]},", f"with {size}.")
+        (f"The training {setting['noun']}s favour {KIND_NAMES[first.kind]}.", f"It has {size}.")
     )
     findings += [_finding(first, score) for score in SCORES]
     notes = ["It takes three seeds to give a lead an interval."] * (setting["seeds"] < 3)
     return heading(f"The families on {setting['data']}", facts, findings, notes + result.notes)
 
-# %% ../../nbs/8_experiments/871_families_page.ipynb #be3dfdf1
-def families_table(result: FamiliesResult) -> Html:
-    """Each kind in `result` beside its three nulls, with one atom and with five."""
+# %% ../../nbs/8_experiments/871_families_page.ipynb #9392889b
+def _table(result: FamiliesResult, score: str) -> Html:
     import pandas as pd
 
     lines = [
         {
-            "Cone": cone,
             "Dictionary": KIND_NAMES[line["kind"]],
             "Atoms": line["n_atoms"],
             "Active": line["active_atoms"],
-            "Correlation": line[score],
+            "Score": line[score],
             **{null.capitalize(): line[f"{score}_{null}"] for null in NULLS},
             "Lead over rows": None
             if line["kind"] == "rows"
             else _gap(line, f"{score}_lead").text(),
         }
-        for score, cone in _CONES.items()
         for line in result.table.to_dict("records")
     ]
-    return table(
-        pd.DataFrame(lines), dict.fromkeys(["Correlation", *map(str.capitalize, NULLS)], ".3f")
-    )
+    return table(pd.DataFrame(lines), dict.fromkeys(["Score", *map(str.capitalize, NULLS)], ".3f"))
+
+# %% ../../nbs/8_experiments/871_families_page.ipynb #be3dfdf1
+def families_table(result: FamiliesResult) -> Html:
+    """Each kind in `result` beside its three nulls, with one atom and with five."""
+    parts = (f"<h3>With {cone}</h3>{_table(result, s).markup}" for s, cone in _CONES.items())
+    return Html("".join(parts))
 
 
 def families_figure(result: FamiliesResult) -> Html:

@@ -6,35 +6,21 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
-import tokenizers
-import transformers
 
 import centroid_affinity as ca
-from centroid_affinity.core.devices import seeded
-
-WORDS = ["cat", "dog", "red", "not", "a", "the", "<b>"]
-
-
-@pytest.fixture(scope="module")
-def language_model(tmp_path_factory):
-    folder, vocabulary = tmp_path_factory.mktemp("gpt"), {word: n for n, word in enumerate(WORDS)}
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="a"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
-    sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "bos_token_id": 4, "eos_token_id": 4}
-    with seeded(0):
-        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=7, **sizes))
-    model.save_pretrained(folder)
-    return str(folder)
 
 
 @pytest.fixture(scope="module")
 def texts():
     draw = np.random.default_rng(0)
     table = pd.DataFrame({"label": draw.choice(["cat", "dog"], 120)})
-    table["text"] = [" ".join([*draw.choice(WORDS[2:6], 6), "<b>", pet]) for pet in table.label]
+    table["text"] = [
+        " ".join([*draw.choice(["red", "not", "a", "the"], 6), "<b>", pet]) for pet in table.label
+    ]
     table = table.drop_duplicates("text")
-    return table.assign(says_red=table.text.str.contains("red") * 1, purrs=(table.label == "cat") * 1)
+    return table.assign(
+        says_red=table.text.str.contains("red") * 1, purrs=(table.label == "cat") * 1
+    )
 
 
 def prose(page):
@@ -43,9 +29,9 @@ def prose(page):
     return re.sub(r"<(style|script).*?</\1>|<[^>]*>", " ", body, flags=re.DOTALL)
 
 
-def test_bottlenecks_on_a_csv_of_texts(language_model, texts, tmp_path):
+def test_bottlenecks_on_a_csv_of_texts(tiny_gpt, texts, tmp_path):
     texts.to_csv(path := tmp_path / "texts.csv", index=False)
-    given = {"model": language_model, "data": path, "concepts": path, "steps": 50}
+    given = {"model": tiny_gpt, "data": path, "concepts": path, "steps": 50}
     page = ca.run_report("bottlenecks", tmp_path / "out", given).read_text("utf-8")
     metrics = json.loads((tmp_path / "out" / "metrics.json").read_text())["metrics"]
     assert metrics["setting"]["concepts"] == 2 and metrics["probe_accuracy"] > 0.9
@@ -53,10 +39,10 @@ def test_bottlenecks_on_a_csv_of_texts(language_model, texts, tmp_path):
     assert len(re.findall("&lt;b&gt; (?:cat|dog)", page)) == 10
 
 
-def test_cones_on_json_lines_of_texts(language_model, texts, tmp_path):
+def test_cones_on_json_lines_of_texts(tiny_gpt, texts, tmp_path):
     texts.to_json(path := tmp_path / "texts.jsonl", orient="records", lines=True)
     small = {"kinds": "topk", "sparsities": "0.1", "expansions": "1", "steps": 10, "seeds": 1}
-    given = {"models": language_model, "data": path, "concepts": path, **small}
+    given = {"models": tiny_gpt, "data": path, "concepts": path, **small}
     page = ca.run_report("cones", tmp_path / "out", given).read_text("utf-8")
     assert pd.read_csv(tmp_path / "out" / "cones.csv").error.isna().all()
     assert "Texts" in prose(page) and "image" not in prose(page).lower()
