@@ -43,7 +43,7 @@ def painted(photos: Tensor, marks: Tensor) -> Tensor:
     for mark, (inside, colour) in shapes.items():
         images = torch.tensor(colour)[:, None, None].where(has[mark] & inside, images)
     mean, spread = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
-    return (images - mean) / spread
+    return images.sub(mean).div(spread)
 
 
 def draw_marks(labels: Tensor, agreement: float | Tensor, draw: torch.Generator) -> Tensor:

@@ -144,17 +144,16 @@ def study_tables(study: MarkedPhotos, bench: Bench) -> dict[str, pd.DataFrame]:
     def seeds(n: int, if_small: int) -> range:
         return range(first := 1000 * bench.seed + 2, first + (if_small if bench.small else n))
 
-    def runs(work: Callable[[MarkedPhotos, _Case], Iterator[Record]], n: int) -> Iterator[Record]:
-        for seed in seeds(n, 1):
-            for head in study.heads:
-                yield from work(study, _case(study, head, bench.device, seed))
+    def runs(work: Callable[[MarkedPhotos, _Case], Iterator[Record]]) -> Iterator[Record]:
+        for head in study.heads:
+            yield from work(study, _case(study, head, bench.device, seeds(1, 1)[0]))
 
     records = {
         "effects": effect_draws(study, seeds(400, 40)),
         "tcav": tcav_draws(study, seeds(12, 3)),
         "erasing": erasing_draws(study, seeds(20, 2)),
-        "verdict_runs": runs(_verdicts, 2),
-        "erasing_runs": runs(_erasures, 1),
+        "verdict_runs": runs(_verdicts),
+        "erasing_runs": runs(_erasures),
     }
     return {name: pd.DataFrame(found) for name, found in records.items()}
 
