@@ -110,11 +110,20 @@ def _audited(study: Study, plan: Plan, l1: float, timed: Stopwatch) -> Audit:
     train, test = (Split.of(first.rows, name, targets).rows for name in ("train", "held_out"))
     setting = study.setting | _described(spaces) | {"given": bool(plan.dictionaries)}
     setting["independent_images"] = len(independent(train, test, plan.request.choice.seed))
-    chosen = [key for key in ("expansion", "k") if getattr(plan.training, key) is None]
-    setting["chosen"] = [] if plan.dictionaries else chosen
+    setting["chosen"] = [] if plan.dictionaries else plan.training.chosen(first.rows)
     notes = [] if plan.dictionaries else [*dict.fromkeys(_few_rows(spaces, study.setting["noun"]))]
     found = usage if is_asked else None, compared, timed.seconds
     return Audit(spaces, study.features, setting, notes, first.job, targets, *found)
+
+# %% ../../nbs/7_auditing/701_audit.ipynb #0c73a64f
+def _run(model: Any, data: Any, dictionary: Any, plan: Plan, l1: float, nulls: bool) -> Audit:
+    notes, timed = list[str](), Stopwatch()
+    with noting(notes):
+        plan = replace(plan, dictionaries=open_dictionaries(dictionary))
+        study = stored_study(data, plan) if model is None else model_study(model, data, plan, timed)
+        result = _audited(study, plan, l1, timed)
+    setting = result.setting | {"metric_nulls": nulls}
+    return replace(result, setting=setting, notes=notes + result.notes)
 
 # %% ../../nbs/7_auditing/701_audit.ipynb #38a19e9c
 def audit(
@@ -132,7 +141,7 @@ def audit(
     direction: Any = None,
     sharpness: float | str | None = "auto",
     transform: Callable[[Any], Any] | None = None,
-    kind: str = "topk",
+    kind: str = "auto",
     expansion: float | None = None,
     k: int | None = None,
     steps: int | None = None,
@@ -152,30 +161,26 @@ def audit(
     `tokens_per_sample`, `direction`, `sharpness` and `transform`, which say what features to take.
     With `None` for the model, `data` is stored `Features`, their `Rows`, or an `[n, d]` array.
 
-    `concepts` is a table by class, by sample or by place, as a file, a DataFrame or a list of
-    those; `key` and `columns` are as in `read_concepts`. It may also be a list of words or a .txt
-    file of them, which `word_model` scores on each image. Without it, CUB's attributes or parts
-    are used if `data` is CUB, and otherwise the classes. Atoms are named from those
-    words, or from a `vocabulary`. With `used=False` the decisions are not judged, and the model
-    runs no further than the component.
+    `concepts` is a table by class or sample, or of marks, as files or DataFrames; `key` and
+    `columns` are as in `read_concepts`. It may also be a list or .txt file of words, which
+    `word_model` scores on each image. Without it, CUB's own serve, or else the classes. Atoms are
+    named from those words, or from a `vocabulary`. `used=False` leaves the decisions unjudged.
 
     `dictionary` is the one to judge: a `Dictionary`, a folder or a Hugging Face name, or several
     in a list or by name. Its recorded site decides the rows. Without it, an SAE of the family
     `kind` is trained for `steps`, with `expansion` atoms for each dimension and `k` of them active
-    in a row. By default these three follow from the training rows.
+    in a row. By default these four follow from the training rows.
 
     `l1` is the penalty in the cones paper's metrics, and `metric_nulls` puts their nulls on the
     page. `precision` and `device` say how to compute, `seed` decides all that is random, and
     `cache` is a folder that keeps the features.
     """
-    check_number("l1", l1, zero=True)
-    training, notes, timed = Training(kind, expansion, k, steps), list[str](), Stopwatch()
-    choice = TokenChoice(tokens, tokens_per_sample, seed)
+    asked = Concepts(concepts, key, columns, word_model)
+    if tokens is None and model is not None and dictionary is None and asked.have_places:
+        tokens = "patches"
+    choice, l1 = TokenChoice(tokens, tokens_per_sample, seed), check_number("l1", l1, zero=True)
     request = Request(component, spaces, choice, direction, transform, precision, sharpness)
-    asked = Concepts(concepts, key, columns, word_model), request, training
-    with noting(notes):
-        plan = Plan(*asked, open_dictionaries(dictionary), vocabulary, used, device, cache)
-        study = stored_study(data, plan) if model is None else model_study(model, data, plan, timed)
-        result = _audited(study, plan, l1, timed)
-    setting = result.setting | {"metric_nulls": metric_nulls}
-    return replace(result, setting=setting, notes=notes + result.notes)
+    plan = Plan(
+        asked, request, Training(kind, expansion, k, steps), {}, vocabulary, used, device, cache
+    )
+    return _run(model, data, dictionary, plan, l1, metric_nulls)

@@ -126,13 +126,18 @@ def _part(space: SpaceAudit, noun: str) -> str:
 # %% ../../nbs/7_auditing/705_audit_page.ipynb #50af605b
 def _sizes(result: Audit) -> str:
     def size(space: SpaceAudit) -> str:
-        return f"{len(space.atoms):,} atoms ({space.trained['active_atoms']:.0f} active in a row)"
+        return (
+            f"{len(space.atoms):,} atoms ({space.trained['active_atoms']:.0f} active in a row)"
+            + (f", trained at {hook}" if (hook := space.sae.source.get("hook_name")) else "")
+        )
 
     chosen, sizes = result.setting["chosen"], _by_name(result, size)
     if result.setting["given"]:
         return f"Given, and not trained here: {sizes}."
     family = FAMILY_NAMES[next(iter(result.spaces.values())).sae.kind]
     text = f"From a {family} sparse autoencoder (SAE): {sizes}."
+    if "patches" in chosen:
+        text += " That family and size are the default for patches."
     if "expansion" in chosen:
         text += f" Their number was chosen as one for every {ROWS_PER_ATOM} training rows, up to"
         text += " twice the number of features."
@@ -212,17 +217,16 @@ def audit_summary(result: Audit) -> Html:
     """The top of the page for `result`: its answer, each concept's verdicts, and its setting."""
     first, (headline, *findings) = next(iter(result.spaces)), result.summary()
     spaces = [space.rows.source["space"] for space in result.spaces.values()]
-    usage = result.usage
     return render(
         asset("audit_summary.html"),
         title=title_of(result),
         noun=result.setting["noun"],
         answer=headline[0],
-        figures=headline[1] if not result.targets.names or (usage and len(usage.used)) else "",
+        figures=headline[1],
         meanings={space: _SPACES[space] for space in spaces if result.setting["model"]},
         groups=_columns(result),
         addresses={c: urlencode({"space": first, "concept": c}) for c in _ranking(result)},
-        usage=usage,
+        usage=result.usage,
         held_out=result.setting["held_out_images"],
         independent=result.setting["independent_images"],
         notes=result.notes,

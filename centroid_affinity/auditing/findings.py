@@ -17,7 +17,7 @@ from .one_space import SpaceAudit
 from .usage import Usage
 from .usage_page import usage_findings
 from ..cones.differences import Jackknife, difference
-from ..cones.encoded import BY_ROW, WITHIN
+from ..cones.encoded import WITHIN
 from ..core.errors import check_choice
 from centroid_affinity.core.files import (
     PathLike,
@@ -52,8 +52,8 @@ def answer(tables: Mapping[str, pd.DataFrame], other: str = "kind of features") 
         return f"Of {concepts}, the data cannot tell whether any can be read from the model."
     text = f"Of {concepts}, {encoded or 'none'} can be read from the model"
     if encoded:
-        stand = "stand" if found > 1 else "stands"
-        text += f", and {found or 'none'} of those {stand} out without the help of labels"
+        text += f", and features that were learned without labels follow {found or 'none'} of those"
+        text += " better than random ones do"
     if unknown:
         text += f"; for {unknown:,} more, the data cannot tell"
     if differing := [counts for counts in map(_tally, others) if counts != (encoded, found)]:
@@ -77,10 +77,25 @@ def _each(spaces: _Spaces, say: Callable[[SpaceAudit], str]) -> str:
     return listed([f"{say(space)} {word} {name}" for name, space in spaces.items()])
 
 
-def _atoms_alone(spaces: _Spaces) -> _Finding:
-    kept = _each(spaces, lambda space: f"{space.trained['explained_variance']:z.0%}")
-    claim = "No concepts were given, so there are no verdicts, but every atom can be browsed."
-    return claim, f"The share of the features' variance that the atoms explain is {kept}."
+def _kept(spaces: _Spaces) -> _Finding:
+    """How well each dictionary stands in for the rows."""
+
+    def share(part: _Spaces, score: str) -> str:
+        def say(space: SpaceAudit) -> str:
+            return f"{space.trained[score]:z.1%}"
+
+        return _each(part, say) if len(spaces) > 1 else say(*part.values())
+
+    claim = f"Of the features' variance, the atoms explain {share(spaces, 'explained_variance')}."
+    figures = (
+        f"The share of atoms that are silent on held-out data is {share(spaces, 'dead_share')}."
+    )
+    if spliced := {name: s for name, s in spaces.items() if "loss_recovered" in s.trained}:
+        figures += (
+            " Put into the model in the place of the features, they recover "
+            f"{share(spliced, 'loss_recovered')} of the loss that zeros there would cause."
+        )
+    return claim, figures
 
 
 def _counts(spaces: _Spaces) -> str:
@@ -130,14 +145,17 @@ def _comparison(spaces: _Spaces, table: pd.DataFrame, noun: str) -> list[_Findin
 # %% ../../nbs/7_auditing/704_findings.ipynb #1d94fdd2
 def has_class_scores(spaces: _Spaces) -> bool:
     """Whether to speak of the class from the concepts, which needs one of them to be encoded."""
-    return all(space.scores and space.concepts.encoded.any() for space in spaces.values())
+    return all(
+        space.scores.get("cbm_accuracy", math.nan) >= 0 and space.concepts.encoded.any()
+        for space in spaces.values()
+    )
 
 
 def _accuracies(spaces: _Spaces, n_held_out: int) -> list[_Finding]:
     if not has_class_scores(spaces):
         return []
     space = next(iter(spaces.values()))
-    first, is_by_class = space.scores, not space.concepts.shuffled.isin([WITHIN, BY_ROW]).all()
+    first, is_by_class = space.scores, (space.concepts.shuffled != WITHIN).any()
     caveat = " Labels by class can spell out the class, whatever they mean." * int(is_by_class)
     smoothed = (first["cbm_accuracy"] * n_held_out + 2) / (n_held_out + 4)  # Agresti and Coull
     noise = 196 * math.sqrt(smoothed * (1 - smoothed) / (n_held_out + 4))
@@ -155,14 +173,16 @@ def _accuracies(spaces: _Spaces, n_held_out: int) -> list[_Finding]:
 def _summary(result: Audit) -> list[_Finding]:
     spaces, usage, setting = result.spaces, result.usage, result.setting
     if not result.targets.names:
-        return [_atoms_alone(spaces)]
+        bare = "No concepts were given, so there are no verdicts.", "Every atom can be browsed."
+        return [bare, _kept(spaces)]
     tables = {name: space.concepts for name, space in spaces.items()}
     counts = answer(tables, "dictionary" if setting["given"] else "kind of features")
     on_use = usage_findings(usage, setting["noun"]) if usage else []
-    leading = int(bool(usage and len(usage.used)))
+    leading = int(bool(usage and len(usage.used) and not (setting["given"] and usage.by_probe)))
     return [
         *on_use[:leading],
         (counts, _counts(spaces)),
+        *[_kept(spaces)] * setting["given"],
         *on_use[leading:],
         *_shortfall(spaces),
         *_comparison(spaces, result.differences, setting["noun"]),

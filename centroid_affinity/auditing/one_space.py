@@ -85,20 +85,22 @@ def atom_tables(
     return best, cones, atoms[holds_up[nearest]].reindex(atoms.index).rename_axis("atom")
 
 # %% ../../nbs/7_auditing/703_one_space.ipynb #70fa2979
-def class_scores(train: Split, test: Split, **options: Any) -> dict[str, float]:
-    """Accuracy by sample: from the commonest class, the concepts, and the features themselves."""
+def _from_concepts(train: Split, test: Split, **options: Any) -> float:
     seen, new = train.labelled.means, test.labelled.means
-    known = train.targets[train.samples]
-    reader = fit_cbm(seen, train.labels, known, "independent", **options)
+    reader = fit_cbm(seen, train.labels, train.targets[train.samples], "independent", **options)
     read, labels = (reader.encode(new) > 0.5).float(), test.concepts
     usual = train.concepts.nanmean(0)  # a label that is unknown says nothing of the class
     guesses = [reader.predict(new, given) for given in (read, labels.where(labels >= 0, usual))]
-    guesses.append(train.labels.mode().values)
-    as_read, as_labelled, commonest = (float((g == test.labels).double().mean()) for g in guesses)
+    return min(float((guess == test.labels).double().mean()) for guess in guesses)
+
+
+def class_scores(train: Split, test: Split, **options: Any) -> dict[str, float]:
+    """Accuracy by sample: from the features, the commonest class, and concepts of whole samples."""
+    seen, new, by_row = train.labelled.means, test.labelled.means, train.targets.by_row
     return {
         "feature_probe_accuracy": probe_accuracy(seen, train.labels, new, test.labels),
-        "cbm_accuracy": min(as_read, as_labelled),
-        "majority_accuracy": commonest,
+        "cbm_accuracy": float("nan") if by_row else _from_concepts(train, test, **options),
+        "majority_accuracy": float((train.labels.mode().values == test.labels).double().mean()),
     }
 
 # %% ../../nbs/7_auditing/703_one_space.ipynb #0c08b775

@@ -66,12 +66,22 @@ class Training:
     steps: int | None
 
     def __post_init__(self) -> None:
-        check_choice("kind", self.kind, FAMILIES)
+        check_choice("kind", self.kind, ["auto", *FAMILIES])
         for name, count in (("steps", self.steps), ("k", self.k)):
             if count is not None:
                 check_count(name, count)
 
+    def chosen(self, rows: Rows) -> list[str]:
+        """What is left to the rows: "patches" for all three of the family and its sizes."""
+        unset = [name for name in ("expansion", "k") if getattr(self, name) is None]
+        are_patches = rows.source.get("tokens") in ("patches", "all") and not rows.texts
+        return ["patches"] if are_patches and self.kind == "auto" and len(unset) == 2 else unset
+
     def fit(self, rows: Rows, **how: Any) -> SparseAutoencoder:
-        n_atoms = atom_count(len(rows), rows.width, self.expansion, self.k)
-        k = self.k or sparsest(trial_scores(rows, n_atoms, **how), n_atoms)
-        return fit_sae(rows, self.kind, n_atoms=n_atoms, k=k, steps=self.steps, **how).cpu()
+        kind, k = "topk" if self.kind == "auto" else self.kind, self.k
+        n_atoms = atom_count(len(rows), rows.width, self.expansion, k)
+        if self.chosen(rows) == ["patches"]:
+            kind, n_atoms = "vanilla", min(n_atoms, max(_LEAST_ATOMS, rows.width // 2))
+            k = sparsest({}, n_atoms)
+        k = k or sparsest(trial_scores(rows, n_atoms, **how), n_atoms)
+        return fit_sae(rows, kind, n_atoms=n_atoms, k=k, steps=self.steps, **how).cpu()

@@ -128,6 +128,11 @@ def stored_targets(stored: Stored, given: Any, asked: Concepts) -> tuple[Targets
     """The concepts of the `stored` rows, which were `given` so, and the facts of the study."""
     if isinstance(asked.given, Tensor | np.ndarray):
         asked = replace(asked, given=_as_table(asked.given, _in_given_order(stored, given)))
+    if asked.have_places or getattr(getattr(asked.given, "index", None), "nlevels", 1) > 1:
+        raise InputError(
+            "Concepts by patch or token need the model and its data. On stored rows, use locate "
+            "and calibrate."
+        )
     if asked.are_words:
         raise InputError("Words are scored on images. Pass the model and its data, or a table.")
     data, source = stored.data, stored.first.source

@@ -142,8 +142,6 @@ def model_study(model: Any, data: Any, plan: Plan, timed: Stopwatch) -> Study:
     """Check a `plan` on a `model` and its `data`, and then extract its rows."""
     concepts, words, head = plan.concepts, None, None
     with timed("opening"):
-        if not plan.dictionaries:
-            plan = replace(plan, request=concepts.fitting(plan.request))
         jobs = _given_jobs(model, data, plan) if plan.dictionaries else {}
         job = next(iter(jobs.values())) if jobs else _own_job(model, data, plan)
     with timed("concepts"):

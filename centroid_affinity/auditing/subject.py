@@ -138,12 +138,6 @@ class Concepts:
     def have_places(self) -> bool:
         return is_located(self.given, self.columns)
 
-    def fitting(self, request: Request) -> Request:
-        """The `request`, with a row for each patch or token if the concepts have places."""
-        if request.choice.tokens or not self.have_places:
-            return request
-        return replace(request, choice=replace(request.choice, tokens="patches"))
-
     def joined(self, data: Data) -> tuple[Targets, str]:
         """Each sample's values in a table, or its default concepts, and where they came from."""
         if self.given is not None:
@@ -161,7 +155,7 @@ def settled(
     return targets, {
         "data": data.name,
         "noun": noun,
-        "classes": len(samples.classes) if has_classes(samples) else 0,
+        "classes": len({*samples.labels} - {-1}) if has_classes(samples) else 0,
         "training_images": int(usable[0].sum()),
         "held_out_images": int(usable[1].sum()),
         "copies_left_out": samples.copies_left_out,
@@ -189,7 +183,7 @@ _WIDEST = 8192
 
 
 def check_room(n_samples: int, n_atoms: int, width: int) -> None:
-    """Refuse now what scoring could not hold: a mean code and a mean row for every sample."""
+    """Refuse now what scoring could not hold: the mean rows, and the nulls' atoms."""
     if width > _WIDEST:
         raise InputError(
             f"The rows have width {width:,}, and the limit is {_WIDEST:,}. Choose a later "
@@ -197,7 +191,7 @@ def check_room(n_samples: int, n_atoms: int, width: int) -> None:
         )
     work = f"Scoring {n_atoms:,} atoms on {n_samples:,} samples"
     remedy = "Lower expansion, or use fewer samples."
-    check_memory(8 * n_samples * (n_atoms + width), torch.device("cpu"), work, remedy)
+    check_memory((24 * n_samples + 40 * n_atoms) * width, torch.device("cpu"), work, remedy)
 
 
 def check_sizes(job: Extraction, expansion: float | None, k: int | None, steps: int | None) -> None:

@@ -79,9 +79,10 @@ def test_the_audit_leads_with_what_is_used(several, marked):
         assert space.concepts.used.equals(alone.used)
         assert list(space.concepts.effect) == pytest.approx(list(alone.effect), abs=1e-3)
     assert alone.used["painted dot"] and not alone.used["painted bar"]
-    assert several.summary()[0][0].startswith("The decisions of the model depend on painted dot")
+    assert several.summary()[0][0].startswith("The decisions of the model depend on")
+    assert "painted dot" in several.summary()[0][0]
     before, after = several.usage.erasure.worst_accuracy
-    assert f"{before:.0%} to {after:.0%}" in repr(several)
+    assert after > before and f"{before:.0%} to {after:.0%}" in repr(several)
 
 
 def test_stored_features_give_the_same_verdicts(several, features, marked, saes):
@@ -131,6 +132,16 @@ def test_wrong_rows_stop_the_audit_before_extraction(marked, saes, tmp_path):
 def test_bad_lists_of_dictionaries(marked, given, message):
     with pytest.raises(ca.InputError, match=message):
         ca.audit(*marked, given)
+
+
+def test_marks_get_patches_and_their_own_default(tiny_vit, photos):
+    names = sorted(str(path.relative_to(photos)) for path in photos.rglob("*.*"))
+    marks = pd.DataFrame({"image": names, "concept": "spot", "x": 5, "y": 2 + np.arange(len(names)) % 9})
+    result = ca.audit(tiny_vit, photos, marks, spaces="activations", tokens_per_sample=3, steps=5)
+    assert result.targets.by_row and result["activations"].sae.kind == "vanilla"
+    assert "from the concepts" not in ca.pages.audit_page(result).markup.lower()
+    with pytest.raises(ca.InputError, match="need the model"):
+        ca.audit(None, result.features, marks)
 
 
 def test_images_need_their_model(marked):
