@@ -1,6 +1,6 @@
 // The audit's explorer: a list of concepts or atoms, and a panel for the one that is open.
 // What is open lives in the address, after the #, so that Back, Forward, reload and links work.
-import { address, breakable, capital, count, fixed, h, link, percent, significant } from "./explorer_dom.js";
+import { address, breakable, capital, count, fixed, h, link, logits, percent } from "./explorer_dom.js";
 import { examplesOf, preview } from "./explorer_examples.js";
 import { absentPanel, atomPanel, conceptPanel } from "./explorer_panels.js";
 
@@ -22,7 +22,7 @@ const COLUMNS = {
     ["Concept", "concept", words, "text"],
     ["Active", "active", percent, "rate"],
     ["Correlation", "correlation", fixed, "wide"],
-    ["Contribution", "contribution", significant, "wide"],
+    ["Contribution", "contribution", logits, "wide"],
   ],
 };
 const PAGE = 300;

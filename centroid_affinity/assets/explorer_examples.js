@@ -101,10 +101,10 @@ const quotation = (context, { sample, place, heat }, strength) => {
 };
 
 const passage = (data, atom, example, state) => {
-  const { name, label } = example.sample;
+  const { label } = example.sample;
   const { quoted, remark } = quotation(data.context, example, example.code / atom.peak);
-  const caption = h("figcaption", {}, h("b", {}, significant(example.code)), " in text ",
-    h("bdi", {}, name), ...(label ? [", of class ", h("bdi", {}, label)] : []), remark);
+  const caption = h("figcaption", {}, h("b", {}, significant(example.code)),
+    ...(label ? [" in a text of class ", h("bdi", {}, label)] : []), remark);
   return h("figure", { className: `passage ${STATES[state] ?? ""}` }, quoted, caption);
 };
 

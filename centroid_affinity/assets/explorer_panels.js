@@ -1,5 +1,5 @@
 // The panel of the concept or the atom that is open.
-import { breakable, capital, fixed, h, link, percent, significant } from "./explorer_dom.js";
+import { breakable, capital, fixed, h, link, logits, percent, significant } from "./explorer_dom.js";
 import { examplesOf, strip } from "./explorer_examples.js";
 
 const NULLS = ["isotropic", "covariance", "rows"];
@@ -22,11 +22,13 @@ const nullTable = (c) => {
     h("tbody", {}, line("Best atom", "correlation", "correlation_"), line("Small cone", "observed", "")));
 };
 
-const use = (c) => {
+const use = (data, c) => {
   if (typeof c.effect !== "number" && typeof c.used !== "boolean") return [];
   const verdict = { true: "Used.", false: "Not shown to be used." }[c.used]
     ?? "The data cannot tell whether it is used.";
-  return [h("p", {}, h("b", {}, verdict), ` Its effect on the model's decision is ${significant(c.effect)}.`)];
+  const effect = typeof c.effect !== "number" ? ""
+    : ` Its effect on the ${data.decider}'s decision is ${logits(c.effect)}.`;
+  return [h("p", {}, h("b", {}, verdict), effect)];
 };
 
 export const conceptPanel = (data, space, c) => {
@@ -38,7 +40,7 @@ export const conceptPanel = (data, space, c) => {
     ];
   });
   const top = [
-    h("h3", {}, ...breakable(c.concept)), h("p", {}, h("b", {}, `${capital(c.verdict)}.`)), ...use(c)];
+    h("h3", {}, ...breakable(c.concept)), h("p", {}, h("b", {}, `${capital(c.verdict)}.`)), ...use(data, c)];
   if (c.probe === null) return top;
   const best = c.best_atom === null ? ["No atom rises with it."]
     : ["Its best atom is ", atomLink(space, c.best_atom), `, with correlation ${fixed(c.correlation)}.`];
@@ -55,13 +57,13 @@ export const conceptPanel = (data, space, c) => {
   ];
 };
 
-const facts = (space, a) => {
+const facts = (data, space, a) => {
   const nearest = !a.concept ? [] : [" Its nearest concept is ",
     link(space, "concept", a.concept, a.concept), `, with correlation ${fixed(a.correlation)}.`];
   const rate = a.peak === null ? "It is silent on the held-out rows."
     : `It is active in ${percent(a.active)} of the held-out rows, and its largest code is ${significant(a.peak)}.`;
   const contribution = typeof a.contribution !== "number" ? ""
-    : ` Its largest contribution to the model's decision for one class is ${significant(a.contribution)}.`;
+    : ` Its largest contribution to the ${data.decider}'s decision for one class is ${logits(a.contribution)}.`;
   const name = a.name ? ["Model-labelled name: ", h("b", {}, a.name), "."]
     : ["No word fits it better than chance, so it has no model-labelled name."];
   return [...("name" in a ? [h("p", {}, ...name)] : []), h("p", {}, rate, contribution, ...nearest)];
@@ -99,7 +101,7 @@ export const atomPanel = (data, space, a) => {
     .map(([name, value]) => h("p", {}, link(space, "concept", name, name), `, ${what} ${fixed(value)}`));
   return [
     h("h3", {}, `Atom ${a.atom}`),
-    ...facts(space, a),
+    ...facts(data, space, a),
     ...examples(data, space, a),
     ...section("Concepts that it fires with", concepts("firing", "correlation")),
     ...section("Concepts that it helps to compose", concepts("composed", "weight")),

@@ -273,6 +273,7 @@ def _content(result: Audit, heat_maps: bool, room: Room) -> tuple[dict[str, Any]
     tables = [_atom_table(e, whole[whole.space == n]) for n, e in enumerate(exhibits)]
     spaces = [*map(_outline, result.spaces, exhibits, tables)]
     data = {"noun": noun, "context": CONTEXT, "byRow": result.targets.by_row, "spaces": spaces}
+    data["decider"] = "class probe" if result.usage and result.usage.by_probe else "model"
     room.left -= len(script_json(data))
     lines = room.take(_atom_lines(tables, whole), 0.7)
     for (number, _), line in sorted(lines.items()):

@@ -13,6 +13,7 @@ from torch import nn
 
 from ..core.dictionary import Dictionary
 from ..core.errors import InputError
+from ..core.rows import Rows
 from ..features.backbones import Backbone, open_backbone
 
 # %% auto #0
@@ -150,23 +151,28 @@ def _own_site(source: dict[str, Any], backbone: Backbone) -> RecordedSite:
         source.get("sharpness"),
     )
 
-# %% ../../nbs/7_auditing/709_sites.ipynb #faf37140
+# %% ../../nbs/7_auditing/709_sites.ipynb #346da229
 _FULL_NAMES = {
     r"gpt2(?:-small)?": "openai-community/gpt2",
     r"(gpt2-(?:medium|large|xl))": r"openai-community/\1",
+    r"distilgpt2": "distilbert/distilgpt2",
     r"(pythia-.*)": r"EleutherAI/\1",
     r"(gemma-.*)": r"google/\1",
     r"(?:open-clip|hf-hub):(.*)": r"\1",
+    r"(?:[/~.\\]|\w:)(?:.*[/\\])?([^/\\]+)[/\\]?": r"\1",  # a folder, whose place is private
 }
+
+
+def full_name(model: str) -> str:
+    """The name on Hugging Face of a `model` that goes by a shorter one."""
+    found = ((re.fullmatch(short, model), full) for short, full in _FULL_NAMES.items())
+    return next((match.expand(full) for match, full in found if match), model)
 
 
 def recorded_model(dictionary: Dictionary) -> str | None:
     """The name of the model that `dictionary` was trained on, if it records one."""
     name: str | None = dictionary.source.get("model", dictionary.source.get("model_name"))
-    for short, full in _FULL_NAMES.items():
-        if found := re.fullmatch(short, name or ""):
-            return found.expand(full)
-    return name
+    return name and full_name(name)
 
 # %% ../../nbs/7_auditing/709_sites.ipynb #b415218f
 def recorded_site(dictionary: Dictionary, model: Any, component: str | None = None) -> RecordedSite:
@@ -195,3 +201,24 @@ def recorded_site(dictionary: Dictionary, model: Any, component: str | None = No
         site = replace(site, space=space)
     component = site.component if component is None else component
     return replace(site, component=component, model=recorded_model(dictionary))
+
+# %% ../../nbs/7_auditing/709_sites.ipynb #f389a40c
+def _depth(name: str, is_input: bool) -> tuple[int, bool] | None:
+    """The number of blocks before the module `name`, or its input, and if that is in the stream."""
+    if ":" in name or not (found := re.search(r"[._](\d+)(\..+)?$", name)):
+        return None
+    is_input = is_input or found[2] in (".hook_resid_pre", ".input")
+    is_stream = found[2] in (None, ".hook_resid_pre", ".hook_resid_post", ".input", ".output")
+    return int(found[1]) + (is_stream and not is_input), is_stream
+
+
+def is_recorded_place(dictionary: Dictionary, rows: Rows) -> bool | None:
+    """Whether `rows` lie where another library's `dictionary` reads, if the names can tell."""
+    space = rows.source.get("space")
+    recorded = _depth(dictionary.source.get("hook_name") or "", False)
+    stored = _depth(rows.source.get("component") or "", space == "inputs")
+    if not (
+        recorded and stored and recorded[1] == stored[1] and space in ("inputs", "activations")
+    ):
+        return None
+    return recorded == stored and (recorded[1] or None)  # a block has several sites inside

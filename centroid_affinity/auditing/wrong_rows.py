@@ -12,13 +12,18 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from .sites import recorded_model, recorded_site, transformer_blocks
+from centroid_affinity.auditing.sites import (
+    full_name,
+    is_recorded_place,
+    recorded_model,
+    recorded_site,
+    transformer_blocks,
+)
 from ..core.devices import generator
 from ..core.dictionary import Dictionary, encoded_batches, refuse_transcoder
 from ..core.errors import InputError, warn
 from ..core.rows import Matrix, Rows, as_rows
-from ..dictionaries.autoencoder import SparseAutoencoder
-from ..dictionaries.imported import Imported
+from ..dictionaries.wrapped import Wrapped
 from ..features.extraction import Extraction
 
 # %% auto #0
@@ -34,13 +39,13 @@ def _few(rows: Rows) -> Rows:
 
 
 @torch.no_grad()
-def _unexplained(dictionary: Dictionary, x: Tensor, gain: float = 1) -> float:
-    """The share u, with the codes multiplied by `gain`."""
+def _unexplained(dictionary: Dictionary, x: Tensor, any_offset: bool = False) -> float:
+    """The share u. With `any_offset`, an error that all rows have in common does not count."""
     if x.shape[1] != dictionary.atoms.shape[1]:
         return math.inf
     pairs = encoded_batches(dictionary, as_rows(x))
-    errors = (dictionary.reconstruct_batch(batch, gain * codes) - batch for batch, codes in pairs)
-    error = sum(float(part.square().sum()) for part in errors)
+    errors = torch.cat([dictionary.reconstruct_batch(part, codes) - part for part, codes in pairs])
+    error = float((errors - any_offset * errors.mean(0)).square().sum())
     spread = float((x - x.mean(0)).square().sum())
     return error / spread if spread else math.inf
 
@@ -106,9 +111,9 @@ def _judge(
         f"mistakes explains it. Check the model{f' (it records {model})' if model else ''}, the "
         "component, the tokens and the preprocessing."
     )
-    if rows.width != width or isinstance(dictionary, Imported | SparseAutoencoder):
+    if rows.width != width or not isinstance(dictionary, Wrapped):
         raise InputError(message)
-    if now > 2 * _unexplained(dictionary, rows.tensor(), gain=0):
+    if dictionary.offset.any() or _unexplained(dictionary, rows.tensor(), any_offset=True) > 2:
         raise InputError(f"{message} Codes that are not meant to rebuild are judged by calibrate.")
     warn(message)
 
@@ -118,6 +123,32 @@ def _best(trials: Mapping[str, float]) -> tuple[str, float]:
     least = min(trials.values(), default=math.inf)
     return next((trial for trial in trials.items() if trial[1] <= least + 0.02), ("", least))
 
+# %% ../../nbs/7_auditing/760_wrong_rows.ipynb #9c26240f
+def _check_model(dictionary: Dictionary, model: str, name: str) -> None:
+    recorded, given = recorded_model(dictionary) or "", full_name(model)
+    is_named = "model_name" in dictionary.source and "/" in given
+    if is_named and recorded.lower().split("/")[-1] != given.lower().split("/")[-1]:
+        warn(f"{name} records the model {recorded}, and this is {given}. Check that they are one.")
+
+
+def _check_record(dictionary: Dictionary, rows: Rows, name: str, now: float) -> None:
+    own, theirs, x = dictionary.source, rows.source, rows.tensor()
+    _check_model(dictionary, theirs.get("model") or "", name)
+    if is_recorded_place(dictionary, rows) is False:
+        warn(
+            f"{name} was trained on {own['hook_name']}, and these rows are the {theirs['space']} "
+            f"of {theirs['component']}. Give audit the model, and it takes the right ones."
+        )
+    lacking = []
+    if own.get("centre_rows") or "center_writing_weights" in own.get("weight_processing", ()):
+        is_better = _unexplained(dictionary, x - x.mean(1, keepdim=True)) < 0.999 * now
+        lacking += ["centre_rows"] * is_better  # a model with RMS norms is never centred
+    if own.get("prepend_bos") and rows.texts and not theirs.get("prepend_bos"):
+        first = rows.texts(int(rows.sample[0]))[1][0]
+        lacking += ["prepend_bos"] * (first.start < first.end)  # or the tokenizer added one
+    if lacking:
+        warn(f"{name} was trained on other rows. Extract them with {' and '.join(lacking)}.")
+
 
 def check_reconstruction(dictionary: Dictionary, x: Matrix, name: str = "dictionary") -> None:
     """Refuse rows `x` that are plainly not those of `dictionary`, which messages call `name`."""
@@ -126,6 +157,7 @@ def check_reconstruction(dictionary: Dictionary, x: Matrix, name: str = "diction
     if rows.width != dictionary.atoms.shape[1] or not _is_exempt(dictionary, rows):
         now = _unexplained(dictionary, rows.tensor())
         _judge(dictionary, rows, name, now, _trials(dictionary, rows, now))
+        _check_record(dictionary, rows, name, now)
 
 # %% ../../nbs/7_auditing/760_wrong_rows.ipynb #aad54f17
 def _pilot(job: Extraction, space: str) -> list[Rows]:
@@ -188,7 +220,4 @@ def check_pilot(dictionary: Dictionary, job: Extraction, name: str = "dictionary
             f"{name} explains {1 - now:.0%} of the variance of these rows, and {1 - best:.0%} of "
             f"{place}. It was probably trained there."
         )
-    model, given = recorded_model(dictionary) or "", job.backbone.name
-    is_named = "model_name" in dictionary.source and "/" in given
-    if is_named and model.lower().split("/")[-1] != given.lower().split("/")[-1]:
-        warn(f"{name} records the model {model}, and this one is {given}. Check that they are one.")
+    _check_model(dictionary, job.backbone.name, name)

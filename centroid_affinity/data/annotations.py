@@ -90,11 +90,13 @@ def is_word_list(concepts: Any, key: str | None = None, columns: Any = None) -> 
     return True
 
 # %% ../../nbs/2_data/223_annotations.ipynb #43e37f26
-def _best_key(table: Table, samples: Samples) -> str:
+def _best_key(table: Table, samples: Samples, noun: str = "image") -> str:
     names = key_candidates(table)
     if len(names) == 1:
         return names[0]
-    matches = {name: match_keys(table.columns[name].tolist(), samples, name) for name in names}
+    matches = {
+        name: match_keys(table.columns[name].tolist(), samples, name, noun) for name in names
+    }
     most = max(match.found for match in matches.values())
     best, *level = [name for name in names if matches[name].found == most]
     is_usual = best == names[0] == next(iter(table.columns))
@@ -206,7 +208,7 @@ def _keyed(table: Table, data: Data, key: str | None) -> tuple[Table, str, Sampl
     """The table, its key, and the samples under the names that the key has for them."""
     if data.noun != "text" or (found := find_texts(table, data, key)) is None:
         samples = all_samples(data)
-        return table, _best_key(table, samples) if key is None else key, samples
+        return table, _best_key(table, samples, data.noun) if key is None else key, samples
     (key, meant), samples = found, _numbered_texts(data)
     table = table.take([row for row, own in enumerate(meant) for _ in own])
     names = np.array([samples.paths[sample] for own in meant for sample in own], object)

@@ -215,6 +215,17 @@ def match_samples(keys: Sequence[str], paths: Sequence[str]) -> list[set[int]]:
                 meant[row] = set() if samples <= taken else samples
     return meant
 
+# %% ../../nbs/2_data/222_joining.ipynb #7fbf66c2
+def _are_numbered(names: Sequence[str]) -> bool:
+    return all(re.fullmatch(r"([^/]+/)?\d+", name) for name in names)
+
+
+def _match_texts(keys: Sequence[str], names: Sequence[str]) -> list[set[int]]:
+    if _are_numbered(names):
+        return match_samples(keys, names)
+    owners = _owners([[name.strip()] for name in names])
+    return [owners.get(text_name(key.strip()), set()) for key in keys]
+
 # %% ../../nbs/2_data/222_joining.ipynb #838acde2
 CLASS_HEADERS = {"class", "label", "category", "species", "class id", "class name"}
 SAMPLE_HEADERS = {"sample", "image", "picture", "file", "filename", "path", "text", "row"}
@@ -239,14 +250,16 @@ class Match:
         return self.found / max(1, len(self.names) + strays)
 
 
-def match_keys(keys: Sequence[str], samples: Samples, header: object = None) -> Match:
-    """What the `keys`, in a column with this `header`, mean among the `samples`."""
-    hint = plain_name(str(header))
+def match_keys(
+    keys: Sequence[str], samples: Samples, header: object = None, noun: str = "image"
+) -> Match:
+    """What the `keys`, in a column with this `header`, mean among the `samples`, each a `noun`."""
+    hint, matcher = plain_name(str(header)), _match_texts if noun == "text" else match_samples
     classes = Match(match_classes(keys, samples.classes), [*samples.classes], by_class=True)
     # Spelling out a million file names is slow, and needless if the classes fit exactly.
     if classes.overlap == 1 and hint not in SAMPLE_HEADERS:
         return classes
-    files = Match(match_samples(keys, samples.paths), samples.paths, by_class=False)
+    files = Match(matcher(keys, samples.paths), samples.paths, by_class=False)
     if classes.found and files.found and hint in CLASS_HEADERS | SAMPLE_HEADERS:
         return classes if hint in CLASS_HEADERS else files
     return classes if classes.overlap >= files.overlap else files
@@ -289,7 +302,7 @@ def _check_numbers(keys: list[str], match: Match, header: object, n_samples: int
 def _rows_for(table: pd.DataFrame, samples: Samples, used: Tensor | None, noun: str) -> Tensor:
     """For each sample, its row in the table; -1 if it has none."""
     keys = [str(key) for key in table.index]
-    match = match_keys(keys, samples, table.index.name)
+    match = match_keys(keys, samples, table.index.name, noun)
     if not match.found:
         raise InputError(
             f"No row of the concept table matches the data. Its rows are named {some(keys, 3)}; "
@@ -360,6 +373,16 @@ def _numbered_samples(table: pd.DataFrame, labels: Tensor) -> Samples:
     return Samples([*map(str, range(len(given)))], given, [], [*map(str, classes)])
 
 
+def join_stored(table: pd.DataFrame, rows: Rows, samples: Samples, used: Tensor) -> Targets:
+    """`join_samples` for the `samples` of these `rows`, which may hold their texts."""
+    if read := rows.texts:
+        table = table[~table.reset_index(allow_duplicates=True).duplicated().to_numpy()]
+        if _are_numbered(samples.paths) and not _are_numbered([*map(str, table.index)]):
+            names = [text_name(read(sample)[0].strip()) for sample in range(len(samples))]
+            samples = replace(samples, paths=names)
+    return join_samples(table, samples, used, noun_of(rows))
+
+
 def join_rows(concepts: Any, rows: Rows, labels: Tensor) -> Targets:
     """Values for each of the `rows`, from `concepts` that are an `[n, m]` array or a table.
 
@@ -379,5 +402,4 @@ def join_rows(concepts: Any, rows: Rows, labels: Tensor) -> Targets:
     if list(concepts.index.names) == ["sample", "position"]:
         return _join_places(concepts, rows)
     samples = samples_of(rows) or _numbered_samples(concepts, labels)
-    joined = join_samples(concepts, samples, rows.sample.unique(), noun_of(rows))
-    return joined[rows.sample]
+    return join_stored(concepts, rows, samples, rows.sample.unique())[rows.sample]

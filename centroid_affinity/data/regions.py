@@ -109,6 +109,15 @@ def as_shares(boxes: NDArray[Any], sizes: NDArray[Any], places: Sequence[str]) -
     return np.asarray(shares)
 
 # %% ../../nbs/2_data/225_regions.ipynb #968602e3
+def _has_flat_greys(values: NDArray[Any]) -> bool:
+    """Whether a few greys fill whole areas, as labels do and the shades of a soft edge do not."""
+    from scipy.ndimage import binary_erosion
+
+    is_grey = (values > 0.1 * values.max()) & (values < 0.9 * values.max())
+    greys = np.unique(values[is_grey])
+    return len(greys) < 16 and any(binary_erosion(values == g, iterations=2).any() for g in greys)
+
+
 def _levels(path: Path) -> tuple[NDArray[Any], bool]:
     """A number for each pixel, and whether several different ones would be labels."""
     from PIL import Image, ImageOps
@@ -123,7 +132,8 @@ def _levels(path: Path) -> tuple[NDArray[Any], bool]:
             return red << 16 | green << 8 | blue, True
         values = red if alpha.min() == 255 else alpha
     is_counted = values.dtype.kind != "f" and not is_lossy
-    return values, bool(is_counted and ((values > 0) & (values < 32)).sum() > (values > 127).sum())
+    is_dark = ((values > 0) & (values < 32)).sum() > (values > 127).sum()
+    return values, bool(is_counted and (is_dark or _has_flat_greys(values)))
 
 
 def read_mask(path: Path, size: tuple[int, int]) -> NDArray[np.bool_]:

@@ -11,7 +11,7 @@ import torch
 
 from ..core.errors import InputError, InputTypeError, check_count, check_number
 from ..core.rows import Rows, by_label, samples_of
-from .joining import join_samples
+from .joining import join_stored
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -88,7 +88,7 @@ def vote_concepts(
     voters = x[x.labels >= 0].split("train").sample.unique()
     if not len(voters):
         raise InputError("x has no labelled training samples, and only those vote.")
-    targets = join_samples(concepts, samples, used=voters)
+    targets = join_stored(concepts, x, samples, voters)
     values, labels = targets.of(voters), torch.tensor(samples.labels)[voters]
     votes = (
         (values >= check_number("present_at", present_at)).double().where(~values.isnan(), values)

@@ -227,6 +227,13 @@ def test_used_concepts_come_first_and_names_are_called_model_labelled(small, ope
     expect(page.locator(".panel")).to_contain_text("Model-labelled name: <b>snow.")
 
 
+def test_a_probe_s_decision_is_not_called_the_model_s(small, opened):
+    result = showing(small, {"b": coordinates(256)}, text_rows(), "text", contribution=0.000425)
+    page = opened(replace(result, usage=replace(small.usage, by_probe=True)), "#space=b&atom=90")
+    expect(page.locator(".panel")).to_contain_text("probe's decision for one class is about 0.")
+    expect(page.locator(".panel figcaption")).to_have_text("1")
+
+
 def test_a_concepts_marks_are_its_examples_labels(small):
     (space,) = content(ca.pages.audit_explorer(small))["spaces"]
     atoms, seen = atoms_of(space), ""

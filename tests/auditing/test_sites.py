@@ -1,6 +1,9 @@
 """A dictionary's recorded site in real architectures, and the check on its rows."""
 
 import json
+import warnings
+from dataclasses import replace
+from itertools import product
 
 import pytest
 import timm
@@ -10,7 +13,7 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import centroid_affinity as ca
-from centroid_affinity.auditing.sites import RecordedSite, recorded_site
+from centroid_affinity.auditing.sites import RecordedSite, is_recorded_place, recorded_site
 from centroid_affinity.auditing.wrong_rows import check_pilot, check_reconstruction
 from centroid_affinity.core.devices import generator, seeded
 from centroid_affinity.features.extraction import Extraction, Request
@@ -234,3 +237,63 @@ def test_poor_and_untrained_dictionaries_pass_on_their_own_rows(rows, sae, tmp_p
         check_reconstruction(ca.load(tmp_path), x)
     save_file(random | {"b_enc": 0 * random["b_enc"]}, file)
     check_reconstruction(ca.load(tmp_path), x)
+
+
+def test_a_wrapped_dictionary_stops_on_rows_that_its_offset_does_not_fit(rows, sae):
+    x, atoms = rows.tensor(), torch.cat([torch.eye(16), -torch.eye(16)])
+    far = x + 100  # so that all-zero codes rebuild them no better than wrong ones
+
+    def encode(x):
+        return torch.cat([x, -x], 1).relu()
+
+    with pytest.raises(ca.InputError, match="times the error of their mean"):
+        check_reconstruction(
+            ca.as_dictionary(atoms=atoms, encode=lambda x: 0 * encode(x), offset=x[0]), far
+        )
+    with pytest.raises(ca.InputError, match="judged by calibrate"):
+        check_reconstruction(ca.as_dictionary(atoms=atoms, encode=lambda x: encode(3 * x - 300)), far)
+    with pytest.warns(ca.CentroidAffinityWarning, match="times the error"):
+        bare = ca.as_dictionary(atoms=atoms, encode=lambda x: encode(0.1 * (x - 100)))
+        check_reconstruction(bare, far)
+
+
+@pytest.mark.parametrize(
+    ("hook", "component", "space", "expected"),
+    [
+        ("blocks.2.hook_resid_pre", "transformer.h.2", "inputs", True),
+        ("blocks.2.hook_resid_pre", "h.1", "activations", True),
+        ("blocks.2.hook_resid_pre", "h.2", "activations", False),
+        ("blocks.10.hook_resid_post", "encoder.layers.encoder_layer_10", "activations", True),
+        ("model.layers.1.output", "layers.2", "activations", False),
+        ("layers.1.mlp", "model.layers.2.mlp", "activations", False),
+        ("blocks.1.hook_mlp_out", "h.1.attn", "activations", None),
+        ("blocks.2.hook_resid_pre", "h.2.ln_1", "inputs", None),
+        ("blocks.2.hook_resid_post", "h.2", "centroids", None),
+        ("blocks.-2.hook_resid_post", "h.2", "activations", None),
+    ],
+)
+def test_stored_rows_are_held_against_the_recorded_block(rows, hook, component, space, expected):
+    stored = replace(rows, source={"component": component, "space": space})
+    assert is_recorded_place(reading(hook_name=hook), stored) is expected
+
+
+def test_stored_rows_that_differ_from_the_record_are_named(tiny_gpt):
+    texts = [" ".join(words) for words in product(["cat", "dog", "red", "not"], repeat=3)]
+    options = {"spaces": "inputs", "tokens": "all"}
+    right, plain = (
+        ca.extract(tiny_gpt, texts, "h.0", **options, **more)["inputs"]
+        for more in ({"centre_rows": True, "prepend_bos": True}, {})
+    )
+    atoms = torch.cat([torch.eye(16), -torch.eye(16)]) @ (torch.eye(16) - 1 / 16)
+    sae = ca.as_dictionary(atoms=atoms, encode=lambda x: 0.5 * torch.cat([x, -x], 1).relu())
+    sae.source = {"hook_name": "blocks.0.hook_resid_pre", "model_name": "/home/me/runs/gpt2-tuned/"}
+    sae.source |= {"prepend_bos": True, "weight_processing": ["center_writing_weights"]}
+    for stored, source, message in [
+        (plain, {}, "centre_rows and prepend_bos"),
+        (right, {"space": "activations"}, "trained on blocks.0.hook_resid_pre"),
+        (right, {"model": "distilgpt2"}, "the model gpt2-tuned, and this is distilbert/distilgpt2"),
+    ]:
+        with pytest.warns(ca.CentroidAffinityWarning, match=message):
+            check_reconstruction(sae, replace(stored, source=stored.source | source))
+    with warnings.catch_warnings(action="error"):
+        check_reconstruction(sae, right)

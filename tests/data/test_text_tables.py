@@ -8,6 +8,7 @@ import torch
 
 import centroid_affinity as ca
 from centroid_affinity.data.annotations import join_concepts
+from centroid_affinity.data.joining import join_rows
 from centroid_affinity.data.sources import open_data
 
 TEXTS = ["see a.png", " lead", "trail ", 'say "no", twice', '"Quoted" start', "one\ntwo", "a\r\nb"]
@@ -106,3 +107,13 @@ def test_what_is_unclear_is_refused():
     with pytest.raises(ca.InputError, match="Several texts of the data have the same 'id'"):
         values(pd.DataFrame({"id": [0, 1], "c": [0, 1]}), open_data(parts))
     assert open_data(torch.eye(3)).noun == "image"
+
+
+@pytest.mark.parametrize("as_data", [list, lambda texts: pd.DataFrame({"text": texts})])
+def test_stored_rows_match_texts_to_the_letter(tiny_gpt, as_data):
+    texts = ["cat", "Dog", "red/not", "a " * 50, "cat"]
+    rows = ca.extract(tiny_gpt, as_data(texts), "h.0", spaces="activations")["activations"]
+    table = pd.DataFrame({"c": [1, 1, 1, 0, 1]}, ["cat", "dog", "not", "a " * 50, "cat"])
+    with pytest.warns(ca.CentroidAffinityWarning, match="no text.*'dog'|no row for the text"):
+        found = join_rows(table, rows, rows.labels).of(torch.arange(len(rows)))
+    assert found[rows.sample.argsort(), 0].nan_to_num(-1).tolist() == [1, -1, -1, 0, 1]
