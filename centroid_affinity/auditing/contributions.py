@@ -107,7 +107,9 @@ def confirmed(
 ) -> pd.DataFrame:
     """The `table`, with an `ablation` of these `lines` on `most` samples, and its `estimate`."""
     table, features = table.assign(estimate=np.nan, ablation=np.nan), found.features
-    is_active = pooled_codes(dictionary, features["activations"], device=found.job.device).cpu() > 0
+    is_active = (
+        pooled_codes(dictionary, features["activations"], device=found.job.device).cpu() != 0
+    )
     for line, atom, name in table.loc[lines, ["atom", "class"]].itertuples():
         column = features["logits"].source["classes"].index(name)
         chosen = (found.columns == column) & is_active[:, atom]

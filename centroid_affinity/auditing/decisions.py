@@ -78,6 +78,10 @@ def judged_samples(samples: Samples, by_probe: bool) -> Tensor:
 
 
 TOO_FEW = "too few held-out samples have a class and are of groups that training never saw"
+NO_SPLITS = (
+    "The data came with no splits, so all of it was judged. If the model was trained on it, the "
+    "accuracies are too high, and a shortcut can go unseen."
+)
 
 # %% ../../nbs/7_auditing/743_decisions.ipynb #74035a8d
 @dataclass(frozen=True)

@@ -30,7 +30,12 @@ from centroid_affinity.core.files import (
     read_tensors,
     write_tensors,
 )
-from ..features.backbones import Backbone, open_backbone, weights_fingerprint
+from centroid_affinity.features.backbones import (
+    Backbone,
+    open_backbone,
+    weights_fingerprint,
+    with_classifier,
+)
 from ..geometry.component import weight_of
 
 # %% auto #0
@@ -87,7 +92,7 @@ class Edit:
 
     def apply_to(self, model: nn.Module | PathLike) -> nn.Module:
         """An edited copy of `model`, which is a module or a name, as in `extract`."""
-        backbone = open_backbone(model)
+        backbone = with_classifier(model)
         result = edited(model, backbone, self.steps)
         if weights_fingerprint(backbone.model) != self.weights:
             warn(
@@ -154,6 +159,7 @@ def _copy_of(given: Any, backbone: Backbone) -> tuple[Any, Any]:
         "preprocessing": partial(_identity, backbone.preprocessing()),
         "transform": backbone.transform,
         "prefix": backbone.prefix,
+        "trunk": backbone.trunk,
     }
     return whole, whole
 

@@ -61,6 +61,6 @@ def worst_groups(groups: pd.DataFrame, counted: pd.Series | None = None) -> pd.D
     worst = large.sort_values(["accuracy", "samples"], ascending=[True, False])
     worst = worst.drop_duplicates("concept")
     lines = zip(worst["class"], worst.present, worst.concept, strict=True)
-    named = [f"{name} {'with' if has else 'without'} {concept}" for name, has, concept in lines]
+    named = [f"{name} {'with' if has else 'without'} {concept!r}" for name, has, concept in lines]
     table = worst.assign(group=named).set_index("concept")[["group", "accuracy", "samples"]]
     return table.astype({"samples": "Int64"}).add_prefix("worst_")

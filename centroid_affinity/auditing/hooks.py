@@ -125,7 +125,10 @@ def shifted(values: Tensor, place: Place, shift: Shift, real: Tensor | None = No
 
 # %% ../../nbs/7_auditing/750_hooks.ipynb #de116635
 def _replaced(container: Any, old: Tensor, new: Tensor) -> Any:
-    return tree_map(lambda value: new if value is old else value, container)
+    changed = tree_map(lambda value: new if value is old else value, container)
+    if hasattr(container, "saved_head"):
+        changed.saved_head = container.saved_head
+    return changed
 
 
 def _with_pooled(output: Any, old: Tensor, new: Tensor) -> Any:

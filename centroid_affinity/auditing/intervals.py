@@ -78,16 +78,20 @@ _LEAST_FREEDOM = 3
 LIKE_A_CLASS = "it goes so closely with the class{} that the two cannot be told apart"
 
 
-def _why_unsure(fit: Adjustment, concept: int, is_grouped: bool) -> str:
+def _why_unsure(fit: Adjustment, concept: int, freedom: float, is_grouped: bool) -> str:
     within, means = fit.within[:, concept], fit.means[fit.classes, concept]
-    if within.var() < means.var():
+    spare = 1 - len(fit.means) / len(within)  # small classes' means differ by chance
+    if within.var() < spare * (within + means).var() / 2:
         return LIKE_A_CLASS.format("")
     if (within @ within) * np.square(fit.weights[:, concept]).sum() > 5:  # variance inflation
         likeness = np.abs(within @ fit.within) / (np.linalg.norm(fit.within, axis=0) + 1e-300)
         likeness[concept] = 0
         twin = fit.names[likeness.argmax()]
         return f"it goes too closely with other concepts, above all {twin!r}"
-    return f"too few {'groups of ' * is_grouped}samples of one class differ in it"
+    units = "groups of samples" if is_grouped else "samples"
+    if freedom < 10:
+        return f"too few {units} of one class differ in it"
+    return f"its effect may be zero or large, and more {units} would narrow that down"
 
 
 def _most_moved(effects: Array, reach: Array, is_pair: bool) -> Array:
@@ -123,7 +127,7 @@ def effect_table(
     table = table[is_tested].reindex(table.index)
     table.insert(3, "used", pd.Series(used, dtype="boolean").where(is_decided))
     table["reason"] = [
-        "" if is_decided[j] else reason or _why_unsure(fit, j, groups is not None)
+        "" if is_decided[j] else reason or _why_unsure(fit, j, freedom[j], groups is not None)
         for j, reason in enumerate(fit.reasons)
     ]
     return table.set_axis(pd.Index(fit.names, name="concept"))

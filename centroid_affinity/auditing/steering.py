@@ -30,7 +30,7 @@ from ..core.files import PathLike
 from ..dictionaries.autoencoder import LinearEncoder
 from ..dictionaries.classical import PrincipalComponents
 from ..dictionaries.imported import Imported
-from ..features.backbones import open_backbone
+from ..features.backbones import with_classifier
 
 # %% auto #0
 __all__ = ['steer']
@@ -128,7 +128,7 @@ def steer(
     `extract`. The copy's attribute `edit` can be saved.
     """
     check_dictionary("dictionary", dictionary)
-    factors, backbone = _checked(factors, dictionary), open_backbone(model)
+    factors, backbone = _checked(factors, dictionary), with_classifier(model)
     place = dictionary_place(backbone, dictionary, component, data, transform)
     with own_modes(grad=False):
         change = Steering(copy.deepcopy(dictionary).cpu(), factors)

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,7 @@ from centroid_affinity.auditing.contributions import (
 )
 from centroid_affinity.auditing.decisions import (
     COLUMNS,
+    NO_SPLITS,
     TOO_FEW,
     Evidence,
     fit_head,
@@ -43,7 +45,9 @@ from ..data.joining import Targets
 from ..dictionaries.evaluation import pooled_codes
 from ..dictionaries.examples import top_examples
 from ..dictionaries.probes import as_csr
+from ..features.backbones import with_classifier
 from ..features.extraction import Extraction
+from ..features.objects import library_of
 from ..features.store import Features
 from ..geometry.component import borrowed, main_tensor, weight_of
 
@@ -65,12 +69,14 @@ class Usage(Result):
 
     For each dictionary that can be put back into the model, `atoms` has the table of
     `atom_contributions`, with each line's `unexplained` part, and `examples` the top samples of the
-    atoms where that is largest. If nothing could be judged, `reason` says why.
+    atoms where that is largest. If nothing could be judged, `reason` says why. Concepts that were
+    given `by_place`, for patches or tokens, are judged by whether a sample has them anywhere.
     """
 
     concepts: pd.DataFrame
     reason: str = ""
     by_probe: bool = False
+    by_place: bool = False
     samples: int = 0
     accuracy: float = np.nan
     lead: float = np.nan
@@ -138,6 +144,18 @@ def _own_head(job: Extraction | None, embedding: Rows, logits: Rows) -> _Head:
     if (again - stored).norm() > 0.05 * (stored - stored.mean(1, keepdim=True)).norm():
         raise refusal
     return head
+
+# %% ../../nbs/7_auditing/746_usage.ipynb #5357cf56
+def _classifier(job: Extraction | None, features: Features) -> tuple[Rows, _Head]:
+    """The rows that the model's own classifier reads, and that classifier."""
+    embedding, logits = features["embedding"], features["logits"]
+    if job and job.backbone.saved_head:
+        request = replace(job.request, component=None, spaces=["embedding", "logits"])
+        job = Extraction(with_classifier(job.backbone), job.data, request, job.device)
+        with suppress(InputError):
+            return embedding, _own_head(job, embedding, logits)
+        embedding = job.run()["embedding"]
+    return embedding, _own_head(job, embedding, logits)
 
 # %% ../../nbs/7_auditing/746_usage.ipynb #97a1ee9c
 def _erasure(
@@ -218,6 +236,11 @@ def _with_gradients(
     table, used = usage.concepts, usage.concepts.used.fillna(False).to_numpy(bool)
     for name, (dictionary, rows) in parts.items():
         is_alike = ("prepend_bos" in rows.source) == job.request.prepend_bos
+        if rows.source["space"] == "inputs":
+            usage.notes.append(
+                f"The atoms of {name!r} have no contributions, as they are of a part's inputs, and "
+                "gradients are taken at outputs. Use steer to see what silencing one does."
+            )
         if rows.source["space"] != "activations" or not is_alike:
             continue
         rows = evidence.rows_in(rows)
@@ -251,13 +274,24 @@ def _judged(evidence: Evidence, logits: Array, by_probe: bool) -> Usage:
     )
 
 
+def _cautions(job: Extraction | None, by_probe: bool) -> list[str]:
+    """What a reader may not expect about whose decisions are judged, and on which samples."""
+    if (
+        job
+        and by_probe
+        and (job.reader.heads or job.backbone.saved_head or not library_of(job.net))
+    ):
+        return [f"Why a probe stands in: {job.why_no_logits()}"]
+    return [NO_SPLITS] if job and not by_probe and job.data.samples.split_is_drawn else []
+
+
 def _with_erasure(
     usage: Usage, job: Extraction | None, features: Features, targets: Targets, head: _Head | None
 ) -> Usage:
     if "embedding" not in features or features["embedding"].width > 8192:
         raise InputError("The classifier's input was not read, or is too wide.")
-    head = head or _own_head(job, features["embedding"], features["logits"])
-    erased, erasure = _erasure(features["embedding"], head, targets, usage.used.index)
+    rows, head = (features["embedding"], head) if head else _classifier(job, features)
+    erased, erasure = _erasure(rows, head, targets, usage.used.index)
     return replace(usage, erased=erased, erasure=erasure)
 
 # %% ../../nbs/7_auditing/746_usage.ipynb #72f2d201
@@ -273,11 +307,14 @@ def judge_usage(
     `parts` are dictionaries by name, with their rows. `head` is `fit_head`'s, if it is at hand.
     """
     by_probe = features is None or "logits" not in features or bool(job and job.why_no_logits())
+    no_classes = "an effect is measured at equal class, and the data has fewer than two"
+    if job and not has_classes(job.data.samples):
+        return unjudged(targets.names, no_classes)
     if features is None or (by_probe and "embedding" not in features):
         return unjudged(targets.names, "there are no logits for the classes, nor an embedding")
     rows = features["embedding" if by_probe else "logits"]
     if not (samples := rows.sample_table) or not has_classes(samples):
-        return unjudged(targets.names, "an effect is measured at equal class, and there are none")
+        return unjudged(targets.names, no_classes)
     listed = job.data.samples if job else samples
     mask = judged_samples(listed, by_probe) & torch.isin(torch.arange(len(samples)), rows.sample)
     if mask.sum() < 2:
@@ -286,6 +323,7 @@ def judge_usage(
     evidence = Evidence.of(samples, targets, mask)
     values = evidence.rows_in(rows).tensor()
     usage = _judged(evidence, (head(values) if head else values).numpy(), by_probe)
+    usage = replace(usage, by_place=targets.by_row, notes=_cautions(job, by_probe))
     try:
         usage = _with_erasure(usage, job, features, targets, head) if len(usage.used) else usage
     except InputError as error:

@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import json
-import textwrap
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
@@ -29,23 +28,29 @@ _Finding = tuple[str, str]
 
 
 def _few(names: Sequence[str], most: int = 4) -> str:
-    names = [*map(str, names)]
+    names = [repr(str(name)) for name in names]
     return listed(
         names if len(names) <= most + 1 else [*names[:most], f"{len(names) - most:,} more"]
     )
+
+
+def _anywhere(usage: Usage, noun: str) -> str:
+    said = f" This compares {noun}s that have a concept anywhere with those that have it nowhere."
+    return said if usage.by_place else ""
 
 
 def _leaning(usage: Usage, noun: str) -> _Finding:
     used, who = usage.used, "a probe on the model" if usage.by_probe else "the model"
     top, others = used.iloc[0], usage.concepts.index[~usage.concepts.used.fillna(True)]
     evidence = (
-        f"Among {noun}s of one class, {used.index[0]} {'raises' if top.effect > 0 else 'lowers'} "
+        f"Among {noun}s of one class, {used.index[0]!r} {'raises' if top.effect > 0 else 'lowers'} "
         f"the score for {top['class']} by {abs(top.effect):.1f}, give or take "
         f"{top.high - top.effect:.1f}, where the first choice typically leads by {usage.lead:.1f}."
     )
     if len(used) > 1:
-        evidence += f" Next comes {used.index[1]}, at {abs(used.effect.iloc[1]):.1f}."
+        evidence += f" Next comes {used.index[1]!r}, at {abs(used.effect.iloc[1]):.1f}."
     evidence += f" Not used: {_few(others)}." if len(others) else ""
+    evidence += _anywhere(usage, noun)
     return f"The decisions of {who} depend on {_few(used.index)}.", evidence
 
 
@@ -56,7 +61,8 @@ def _verdict_findings(usage: Usage, noun: str) -> Iterator[_Finding]:
         yield _leaning(usage, noun)
     elif len(unused):
         bound = f"Among {noun}s of one class, any effect is under half the usual lead of the first"
-        yield f"The decisions of {who} show no sign of using {_few(unused)}.", f"{bound} choice."
+        claim = f"The decisions of {who} show no sign of using {_few(unused)}."
+        yield claim, f"{bound} choice.{_anywhere(usage, noun)}"
     if len(unknown):
         reasons = [*unknown.groupby("reason", sort=False).groups.items()]
         evidence = " ".join(f"For {_few(names, 3)}: {reason}." for reason, names in reasons[:3])
@@ -64,15 +70,24 @@ def _verdict_findings(usage: Usage, noun: str) -> Iterator[_Finding]:
         yield f"The data cannot tell whether {who} uses {_few(unknown.index)}.", evidence
 
 # %% ../../nbs/7_auditing/747_usage_page.ipynb #885b7f10
+def _change(what: str, values: pd.Series, style: str) -> str:
+    before, after = (format(value, style) for value in values)
+    return (
+        f"leaves {what} at {after}" if before == after else f"takes {what} from {before} to {after}"
+    )
+
+
 def _erasure_finding(erased: list[str], erasure: pd.DataFrame, noun: str) -> _Finding:
-    before, after = erasure.loc["before"], erasure.loc["after"]
-    accuracy = f"from {before.accuracy:.1%} to {after.accuracy:.1%}"
+    before, accuracy = erasure.loc["before"], _change("accuracy", erasure.accuracy, ".1%")
     among = f"{int(before.samples):,} held-out {noun}s"
     if "worst_group" not in erasure:
-        return f"Erasing {_few(erased)} takes accuracy {accuracy}.", f"That is on {among}."
+        return f"Erasing {_few(erased)} {accuracy}.", f"That is on {among}."
+    worst = _change("that of the worst group", erasure.worst_accuracy, ".0%")
+    if accuracy.startswith("leaves") and worst.startswith("leaves"):
+        evidence = f"On {among}, it {accuracy}, and {worst.removeprefix('leaves ')}."
+        return f"Erasing {_few(erased)} changes neither accuracy nor the worst group's.", evidence
     return (
-        f"Erasing {_few(erased)} takes accuracy {accuracy}, and that of the worst group from "
-        f"{before.worst_accuracy:.0%} to {after.worst_accuracy:.0%}.",
+        f"Erasing {_few(erased)} {accuracy}, and {worst}.",
         f"The worst group was {before.worst_group}, with {before.worst_samples} of the {among}.",
     )
 
@@ -91,18 +106,18 @@ def _records(table: pd.DataFrame) -> list[dict[str, Any]]:
     return records
 
 
-def _example(data: Data, sample: int, label: str) -> dict[str, Any]:
-    item = data.load(sample)
-    text = textwrap.shorten(item, 240) if isinstance(item, str) else data.samples.paths[sample]
-    return {"picture": embedded(item), "text": text, "label": label}
+def _example(data: Data, line: dict[str, Any]) -> dict[str, Any]:
+    item = data.load(line["sample"])
+    text = " ".join(item.split()) if isinstance(item, str) else data.samples.paths[line["sample"]]
+    return line | {"picture": embedded(item), "text": text[:140] + "…" * (len(text) > 140)}
 
 
 def _unexplained_atoms(usage: Usage, name: str, data: Data) -> Iterator[dict[str, Any]]:
     table, examples = usage.atoms[name], usage.examples[name]
     top = table[table.atom.isin(examples.atom)].sort_values("unexplained", ascending=False)
     for line in _records(top.drop_duplicates("atom")):
-        own = examples[examples.atom == line["atom"]]
-        shown = [_example(data, *pair) for pair in zip(own["sample"], own["class"], strict=True)]
+        own = examples[examples.atom == line["atom"]].head(3 if data.noun == "text" else 6)
+        shown = [_example(data, example) for example in _records(own)]
         yield line | {
             "examples": shown,
             "address": urlencode({"space": name, "atom": line["atom"]}),

@@ -5,6 +5,7 @@
 # %% ../../nbs/3_features/302_backbones.ipynb #0113e576
 from __future__ import annotations
 
+import copy
 import importlib
 import json
 import os
@@ -14,6 +15,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -55,6 +57,14 @@ class Backbone:
     preprocessing: Callable[[], Transform | None]
     transform: Transform | None = None  # from a user's function, and treated as if they passed it
     prefix: str = ""  # of its modules' names in the object that the user gave
+    saved_head: SavedHead | None = None  # the checkpoint's classifier, if `model` is without it
+    trunk: str = ""  # the part of `model` whose modules also answer to their short names
+
+    def _inner_end(self, end: str) -> str:
+        short = dict(self.model.get_submodule(self.trunk).named_children()) if self.trunk else {}
+        if re.split("[.@]", end)[0] in short:
+            return f"{self.trunk}.{end}"
+        return f"{end}.".removeprefix(self.prefix)[:-1]
 
     def inner_name(self, component: Any) -> Any:
         """`component`, or a list of them, as `model` names it."""
@@ -62,7 +72,7 @@ class Backbone:
             return [self.inner_name(name) for name in component]
         if not isinstance(component, str):
             return component
-        return ":".join(f"{end}.".removeprefix(self.prefix)[:-1] for end in component.split(":"))
+        return ":".join(map(self._inner_end, component.split(":")))
 
 
 def _own_preprocessing(model: Any) -> Transform | None:
@@ -137,6 +147,75 @@ def from_transformers(name: str, auto_class: str) -> Any:
         raise InputError(f"The checkpoint has no weights for {some(sorted(missing), 3)}")
     return model
 
+# %% ../../nbs/3_features/302_backbones.ipynb #96bd1a09
+def _count_tensors(args: Any, kwargs: Any) -> int:
+    return sum(isinstance(value, Tensor) for value in (*args, *kwargs.values()))
+
+
+class _Replay(nn.Module):
+    """Stands in for a trunk that has turned `n_inputs` tensors into `output`."""
+
+    output: Any = None
+    n_inputs: int = 0
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if _count_tensors(args, kwargs) > self.n_inputs:  # such as Longformer's global mask
+            raise InputError(
+                "The checkpoint's classifier gives its trunk inputs of its own. Load it with "
+                "transformers, and pass that object as model."
+            )
+        return self.output
+
+# %% ../../nbs/3_features/302_backbones.ipynb #ca900f81
+@dataclass(eq=False)
+class SavedHead:
+    """A forward hook on the trunk of the checkpoint `name`, whose class is `architecture`."""
+
+    name: str
+    architecture: str
+    trunk_type: type
+
+    @cached_property
+    def classifier(self) -> Any:
+        """The whole classifier, with a stand-in for its trunk."""
+        with loading(self.name, "'google/vit-base-patch16-224'"):
+            whole = from_transformers(self.name, self.architecture)
+            if type(whole.base_model) is not self.trunk_type:
+                raise InputError("Its classifier cannot be parted from its trunk")
+            setattr(whole, whole.base_model_prefix, _Replay())
+            return for_inference(whole.eval().requires_grad_(False))
+
+    def __call__(self, trunk: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if isinstance(output, Mapping):
+            output.saved_head = partial(self.finish, args, kwargs)  # type: ignore[attr-defined]
+
+    def finish(self, args: Any, kwargs: Any, output: Any) -> Any:
+        """The classifier's output, given the trunk's arguments and its `output`."""
+        with own_modes(grad=False):
+            whole = self.classifier.to(output[0].device)
+        pad = getattr(whole.config, "pad_token_id", None)
+        if pad is not None and {"input_ids", "attention_mask"} <= kwargs.keys():
+            ids = kwargs["input_ids"].where(kwargs["attention_mask"] != 0, pad)
+            kwargs = kwargs | {"input_ids": ids}  # a decoder finds its last token by the padding
+        replay = whole.base_model
+        replay.output, replay.n_inputs = output, _count_tensors(args, kwargs)
+        try:
+            return whole(*args, **kwargs)
+        finally:
+            replay.output = None
+
+
+def _with_saved_head(backbone: Backbone) -> Backbone:
+    trunk: Any = backbone.model
+    saved = trunk.config.architectures if library_of(trunk) == "transformers" else None
+    if not (saved and re.search("For(Image|Sequence)Classification", saved[0])):
+        return backbone
+    if not hasattr(importlib.import_module("transformers"), saved[0]):
+        return backbone
+    head = SavedHead(trunk.name_or_path, saved[0], type(trunk))
+    trunk.register_forward_hook(head, with_kwargs=True)
+    return replace(backbone, saved_head=head)
+
 # %% ../../nbs/3_features/302_backbones.ipynb #c54a9cf4
 def _from_transformers(name: str) -> nn.Module:
     model: nn.Module = from_transformers(name, "AutoModel")
@@ -184,7 +263,7 @@ def _by_name(name: str) -> Backbone:
             hint = "There is no such folder" if "/" in name else suggest(name, timm.list_models())
             raise NotFoundError(hint)
         model = _from_timm(name)
-    return _from_object(model.eval(), name)
+    return _with_saved_head(_from_object(model.eval(), name))
 
 # %% ../../nbs/3_features/302_backbones.ipynb #0a5ffde9
 def _names_a_function(model: Any) -> bool:
@@ -283,6 +362,17 @@ def open_backbone(model: Any) -> Backbone:
     names = "'facebook/dinov2-small', a timm name such as 'timm/resnet50.a1_in1k'"
     with loading(model, names):
         return _by_name(os.fspath(model))
+
+
+def with_classifier(model: Any) -> Backbone:
+    """The backbone for `model`, as one module with the classifier that a name leaves out."""
+    backbone = open_backbone(model)
+    if backbone.saved_head is None:
+        return backbone
+    with own_modes(grad=False):
+        whole = copy.deepcopy(backbone.saved_head.classifier).cpu().requires_grad_()
+    setattr(whole, whole.base_model_prefix, backbone.model)
+    return replace(backbone, model=whole, saved_head=None, trunk=whole.base_model_prefix)
 
 # %% ../../nbs/3_features/302_backbones.ipynb #6c1455bb
 def preparer(backbone: Backbone, transform: Transform | None, first: Any) -> Transform:

@@ -26,6 +26,12 @@ from ..geometry.component import main_tensor
 __all__ = []
 
 # %% ../../nbs/3_features/314_logits.ipynb #761e8003
+def _finished(output: Any) -> Tensor:
+    """The main part of a model's `output`, after any classifier that its name left out."""
+    head = getattr(output, "saved_head", None)
+    return main_tensor(head(output) if head else output, "the model's output")
+
+
 class SoftmaxWatcher(TorchFunctionMode):
     """Remembers the last softmax or sigmoid that ran inside its block."""
 
@@ -39,7 +45,7 @@ class SoftmaxWatcher(TorchFunctionMode):
 
     def scores(self, output: Any) -> Tensor:
         """A model's `output` as `[batch, outputs]`, on the scale of logits."""
-        values = main_tensor(output, "the model's output")
+        values = _finished(output)
         values = values.reshape(len(values), -1)
         if self.last and torch.equal(self.last[1].flatten().to(values), values.flatten()):
             return self.last[0].reshape(values.shape)
@@ -97,6 +103,17 @@ def class_columns(width: int, classes: Sequence[str], names: Sequence[str] | Non
         "ImageNet's classes by their WordNet ids, such as 'n01440764'."
     )
 
+# %% ../../nbs/3_features/314_logits.ipynb #d6ef7936
+def check_logits_first(trace: Trace, classes: Sequence[str]) -> None:
+    """Refuse a model whose scores for `classes` seem to be behind another tensor of its output."""
+    shapes = [tensor.shape for tensor, _ in trace.about_output if tensor.is_floating_point()]
+    wanted, first = (2, len(classes)), main_tensor(trace.output, "the model's output")
+    if wanted in shapes and len(classes) > 1 and first.shape[1:] not in [wanted[1:], (1,), ()]:
+        raise InputError(
+            "The model returns several tensors, and the first has no score for each class. Make "
+            "it return its logits first, or under the key 'logits'."
+        )
+
 # %% ../../nbs/3_features/314_logits.ipynb #f0e5bb66
 @dataclass(frozen=True)
 class ClassOutputs:
@@ -114,11 +131,16 @@ class ClassOutputs:
 def class_outputs(trace: Trace, classes: Sequence[str]) -> ClassOutputs:
     """Match `classes` to the outputs of the model in `trace`, or say why that cannot be done."""
     owner, remedy = library_owner(trace), "Pass a model that ends in a classifier for the data."
-    shape = main_tensor(trace.output, "the model's output").shape
+    if not owner and not classifiers(trace, classes):
+        check_logits_first(trace, classes)
+    if not (output := _finished(trace.output)).is_floating_point():
+        raise InputError(f"The model returns {output.dtype}, and no scores. Return its logits.")
+    shape = output.shape
     has_head = any(list(step.module.parameters()) for step in classifiers(trace, classes))
+    has_head |= hasattr(trace.output, "saved_head")
     if owner and not has_head:
         saved = getattr(config_of(owner.module), "architectures", None) or [""]
-        if "Classification" in saved[0]:  # a name loads the bare model
+        if "Classification" in saved[0]:  # as after AutoModel.from_pretrained
             remedy = (
                 f"For the checkpoint's own, pass transformers.{saved[0]}.from_pretrained(name)."
             )

@@ -113,6 +113,14 @@ def test_what_the_data_cannot_tell_is_na_with_its_reason():
     assert crowded.used.isna().all() and crowded.reason.str.contains("so many concepts").all()
 
 
+@pytest.mark.parametrize("n_classes", [2, 56])
+def test_a_coin_with_a_wide_interval_is_neither_rare_nor_like_a_class(n_classes):
+    draw, classes = np.random.default_rng(0), np.arange(112) % n_classes
+    coins = (draw.random((112, 6)) < 0.3).astype(float)
+    table = table_of(coins, classes, draw.normal(size=112), lead=0.1)
+    assert table.reason[table.used.isna()].str.contains("zero or large").sum() >= 5
+
+
 def test_an_exact_model_uses_only_what_it_reads():
     draw, wolf = np.random.default_rng(6), np.arange(400) % 2
     concepts = draw.random((400, 30)).astype(np.float32)
@@ -121,7 +129,7 @@ def test_an_exact_model_uses_only_what_it_reads():
     assert not table_of(concepts, wolf, np.zeros(400)).used.any()
 
 
-@pytest.mark.parametrize(("size", "worst"), [(2, "a without c"), (8, "b with c")])
+@pytest.mark.parametrize(("size", "worst"), [(2, "a without 'c'"), (8, "b with 'c'")])
 def test_a_small_group_is_worst_only_if_that_is_no_accident(size, worst):
     classes, has = np.repeat([0, 1, 1], [40, 40, size]), np.repeat([0.0, 0, 1], [40, 40, size])
     correct, has[0] = (has == 0) & (np.arange(len(has)) >= 9), np.nan

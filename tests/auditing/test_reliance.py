@@ -1,6 +1,7 @@
 """Reliance on models whose truth is measured by painting a mark and taking it off."""
 
 from collections import OrderedDict
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 
 import centroid_affinity as ca
-from centroid_affinity.auditing.decisions import decision_spaces
+from centroid_affinity.auditing.decisions import NO_SPLITS, decision_spaces
 from centroid_affinity.auditing.subject import Concepts, open_subject
 from centroid_affinity.auditing.usage import judge_usage
 from centroid_affinity.auditing.usage_page import usage_findings, usage_section
@@ -174,7 +175,7 @@ def test_a_concept_that_is_the_class_is_never_called_unused():
         usage, job, *_ = audited(TwoRoads(), *wolves(120, odds), "road")
         assert usage.concepts.used.isna().all() and usage.erasure is None
         ((claim, evidence),) = usage_findings(usage, "image")
-        assert "cannot tell whether the model uses snow" in claim and "the class" in evidence
+        assert "cannot tell whether the model uses 'snow'" in claim and "the class" in evidence
         assert "the data cannot tell" in usage_section(usage, job.data, "image").markup
 
 
@@ -183,6 +184,41 @@ def test_without_logits_or_an_embedding_every_concept_is_na():
     usage = judge_usage(None, job.derive(spaces="activations").run(), targets, {})
     assert usage.concepts.used.isna().all() and "no logits" in usage_findings(usage, "sample")[0][1]
     assert "could not be judged" in usage_section(usage, None, "sample").markup
+
+
+def test_the_page_says_what_it_could_not_judge():
+    (x, wolf), table = wolves(120)
+    one_class = ca.audit(TwoRoads(), (x, 0 * wolf), table, component="road", spaces="inputs", steps=20)
+    assert "fewer than two" in one_class.usage.reason
+    of_inputs = ca.audit(TwoRoads(), (x, wolf), table, component="road", spaces="inputs", steps=20)
+    page = usage_section(of_inputs.usage, None, "sample").markup
+    assert "have no contributions" in page and NO_SPLITS in page and "anywhere</i>" not in page
+    by_place = replace(of_inputs.usage, by_place=True)
+    assert "anywhere</i>" in usage_section(by_place, None, "sample").markup
+    assert "anywhere" in usage_findings(by_place, "sample")[0][1]
+
+
+def test_an_erasure_that_changes_nothing_says_so():
+    usage, *_ = audited(TwoRoads(), *wolves(400), "road")
+    same = usage.erasure.loc[["before"] * 2].set_axis(["before", "after"])
+    assert "takes accuracy from" in usage_findings(usage, "image")[-1][0]
+    assert "changes neither" in usage_findings(replace(usage, erasure=same), "image")[-1][0]
+
+
+@pytest.mark.parametrize(
+    ("ending", "reason"),
+    [(lambda x, z: (x, z), "logits first"), (lambda x, z: z.argmax(1), "no scores")],
+)
+def test_a_classifier_that_hides_its_logits_is_told_how_to_show_them(ending, reason):
+    class Hiding(TwoRoads):
+        def forward(self, x):
+            return ending(x + self.road(x), self.head(x))
+
+    data, table = wolves(120)
+    with pytest.raises(ca.InputError, match=reason):
+        ca.extract(Hiding(), data, "road", spaces="gradients")
+    usage, *_ = audited(Hiding(), data, table, "road")
+    assert usage.by_probe and reason in usage.notes[0]
 
 
 @pytest.mark.parametrize("family", ["BertForSequenceClassification", "BertModel"])
@@ -209,9 +245,12 @@ def test_texts(family):
 
     usage, job, *_ = audited(model, data, table, part, "all", transform)
     alone = ca.reliance(model, data, table, part, transform=transform)
-    assert np.allclose(usage.concepts.effect, alone.effect, atol=1e-3) and not usage.notes
+    assert np.allclose(usage.concepts.effect, alone.effect, atol=1e-3)
+    assert usage.notes == [NO_SPLITS] * hasattr(model, "bert")
     page = usage_section(usage, job.data, "text").markup
     assert "&lt;snow&gt;" in page and "#space=a%26b&amp;atom=" in page and "image" not in page
+    n_atoms = usage.examples["a&b"].atom.nunique()
+    assert page.count("<mark>") == page.count("<q>") == 3 * n_atoms
 
 
 def test_bias_tells_the_data_from_the_model():
@@ -221,4 +260,4 @@ def test_bias_tells_the_data_from_the_model():
     )
     page = ca.pages.bias_summary(result).markup
     assert result.concepts.encoded.all() and result.usage.concepts.used.tolist() == [True, False]
-    assert page.index("describes the data") < page.index("of the model depend on snow.")
+    assert page.index("describes the data") < page.index("of the model depend on &#39;snow&#39;.")
