@@ -149,14 +149,13 @@ def bias(
     seed: int = 0,
     cache: PathLike | None = None,
 ) -> BiasResult:
-    """Which concepts each class's images are made of (the cones paper's Appendix E).
+    """Which concepts each class's images or texts are made of (the cones paper's Appendix E).
 
     An SAE is trained on one `space`, and its atoms are named by the concepts' `basis`: "weights" or
-    "patterns". The histograms count all images. `umap` also maps the atoms, and needs umap-learn.
+    "patterns". The histograms count all samples. `umap` also maps the atoms, and needs umap-learn.
     `model`, `data`, `concepts`, `key`, `columns`, `component`, `tokens`, `tokens_per_sample`,
-    `transform`,
-    `word_model`, `precision`, `device`, `seed` and `cache` are as in `audit`, and `expansion`, `k`
-    and `steps` as in `fit_sae`.
+    `transform`, `word_model`, `precision`, `device`, `seed` and `cache` are as in `audit`, and
+    `expansion`, `k` and `steps` as in `fit_sae`.
     """
     check_choice("basis", basis, ["weights", "patterns"])
     if concepts is None or not isinstance(space, str):
@@ -191,7 +190,7 @@ def _caveat(result: BiasResult, concept: str) -> str:
 def concept_histograms(result: BiasResult, *, ax: Axes | None = None) -> Axes:
     """Each class's share of rows for the 20 commonest concepts in `result`.
 
-    Bars span a standard error over images. Of many classes, it draws the eight that differ most
+    Bars span a standard error over samples. Of many classes, it draws the eight that differ most
     from the average class, on `ax`.
     """
     groups = result.images.groupby(level="class")
@@ -210,7 +209,7 @@ def concept_histograms(result: BiasResult, *, ax: Axes | None = None) -> Axes:
         for n, name in enumerate(classes)
     ]
     ax.set_yticks(range(len(names)), [literal(name) + _caveat(result, name) for name in names])
-    ax.set(xlabel="share of an image's rows", ylim=(len(names) - 0.5, -0.5), xlim=0)
+    ax.set(xlabel="share of a sample's rows", ylim=(len(names) - 0.5, -0.5), xlim=0)
     legend = ax.legend(bars, ["class"] * len(bars), frameon=False)
     for text, name in zip(legend.get_texts(), classes, strict=True):
         text.set_text(literal(name))  # a label that starts with "_" would be dropped
@@ -271,23 +270,24 @@ def _findings(result: BiasResult) -> list[tuple[str, str]]:
 # %% ../../nbs/8_experiments/860_bias_experiment.ipynb #8d3ec52b
 def bias_summary(result: BiasResult) -> Html:
     """What sets apart up to eight classes in the data of `result`, and what the model uses."""
-    setting = result.setting
+    setting, noun, size = result.setting, result.setting["noun"], len(result.images)
     facts = {
         "Model": "{model}, {component}: {space} (rows: {tokens})".format(**setting),
-        "Images": f"{len(result.images):,}, of which {setting['training_images']:,} for training",
+        f"{noun.title()}s": f"{size:,}, of which {setting['training_images']:,} for training",
         "Concepts": "{concepts:,}, from {concepts_from}".format(**setting),
         "Atoms": f"{len(result.atoms):,}, named by the concepts' {setting['basis']}",
     }
     title = f"Concepts by class in {setting['data']}"
     scope = (
-        "So far this describes the data: what its classes' images hold.",
+        f"So far this describes the data: what its classes' {noun}s hold.",
         "A classifier could take any of it as a shortcut. Whether one does is tested next, by "
-        "comparing its scores for images of the same class.",
+        f"comparing its scores for {noun}s of the same class.",
     )
     if result.usage and result.usage.by_probe:
         facts["Classifier"] = "a linear probe, as the model gives no scores for these classes"
-    of_model = usage_findings(result.usage, "image") if result.usage else []
-    return heading(title, facts, [*_findings(result), scope, *of_model], result.notes)
+    of_model = usage_findings(result.usage, noun) if result.usage else []
+    notes = [*result.notes, *(result.usage.notes if result.usage else [])]
+    return heading(title, facts, [*_findings(result), scope, *of_model], notes)
 
 
 def bias_atoms(result: BiasResult) -> Html:

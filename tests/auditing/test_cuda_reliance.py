@@ -38,3 +38,14 @@ def test_every_part_agrees_with_the_cpu(is_backbone):
     for plain, found in zip(measured("cpu"), measured("cuda"), strict=True):
         assert np.allclose(plain, found, rtol=0.03, atol=0.03)
     assert not next(model.parameters()).is_cuda and not sae.atoms.is_cuda
+
+
+def test_a_checkpoints_own_classifier_follows_its_trunk(tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+    config = transformers.Dinov2Config(image_size=8, patch_size=4, **sizes)
+    model, x = transformers.Dinov2ForImageClassification(config).eval(), torch.randn(6, 3, 8, 8)
+    model.save_pretrained(tmp_path)
+    found = ca.extract(tmp_path, x, spaces=["gradients", "logits"], device="cuda")
+    assert torch.allclose(found["logits"].tensor(), model(x).logits, atol=1e-2)

@@ -261,3 +261,17 @@ def test_bias_tells_the_data_from_the_model():
     page = ca.pages.bias_summary(result).markup
     assert result.concepts.encoded.all() and result.usage.concepts.used.tolist() == [True, False]
     assert page.index("describes the data") < page.index("of the model depend on &#39;snow&#39;.")
+
+
+def test_bias_takes_a_table_of_texts(tiny_gpt, tmp_path):
+    (_, wolf), table = wolves(160)
+    filler = np.random.default_rng(0).choice(["a", "the", "not"], (160, 6))
+    texts = [
+        " ".join([*words, ["cat", "dog"][y]] + ["red"] * int(snow))
+        for words, y, snow in zip(filler, wolf, table.snow, strict=True)
+    ]
+    frame = pd.DataFrame({"text": texts, "label": wolf, "red": table.snow}).drop_duplicates("text")
+    frame.to_csv(file := tmp_path / "texts.csv", index=False)
+    result = ca.experiments.bias(tiny_gpt, file, file, steps=50, umap=False)
+    page = ca.pages.bias_summary(result).markup
+    assert result.concepts.encoded["red"] and "texts hold" in page and "image" not in page.lower()
