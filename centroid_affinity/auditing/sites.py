@@ -14,6 +14,7 @@ from torch import nn
 from ..core.dictionary import Dictionary
 from ..core.errors import InputError
 from ..core.rows import Rows
+from ..dictionaries.imported import Imported
 from ..features.backbones import Backbone, open_backbone
 
 # %% auto #0
@@ -192,9 +193,10 @@ def recorded_site(dictionary: Dictionary, model: Any, component: str | None = No
             f"The dictionary reads one attention head (hook_head_index={head}), which is not "
             "supported. Take its rows yourself, and audit them as an array."
         )
-    if hook and "component" not in source:
+    if (hook or isinstance(dictionary, Imported)) and "component" not in source:
         site = replace(site, tokens=site.tokens or "all")
-        if (processing := source.get("weight_processing")) is not None and not site.centre_rows:
+        processing = source.get("weight_processing")
+        if hook and processing is not None and not site.centre_rows:
             site = replace(site, centre_rows=_is_centred(backbone.model, hook, processing))
     if hook and (is_hook or component is None):
         component, space = _find(backbone, hook)

@@ -23,6 +23,7 @@ from ..core.devices import generator
 from ..core.dictionary import Dictionary, encoded_batches, refuse_transcoder
 from ..core.errors import InputError, warn
 from ..core.rows import Matrix, Rows, as_rows
+from ..dictionaries.autoencoder import SparseAutoencoder
 from ..dictionaries.wrapped import Wrapped
 from ..features.extraction import Extraction
 
@@ -78,11 +79,17 @@ def _trials(dictionary: Dictionary, rows: Rows, unexplained: float) -> dict[str,
     return {change: _unexplained(dictionary, other) for change, other in trials.items()}
 
 # %% ../../nbs/7_auditing/760_wrong_rows.ipynb #a73e70ba
+def _has_moved(dictionary: Dictionary, x: Tensor) -> bool:
+    """Whether the mean of `x` is further from the training rows' than a typical row is from it."""
+    if not (isinstance(dictionary, SparseAutoencoder) and dictionary.mean.any()):
+        return False
+    return bool((x.mean(0) - dictionary.mean.to(x)).square().sum() > x.var(0).sum())
+
+
 def _is_exempt(dictionary: Dictionary, rows: Rows) -> bool:
     keys = "weights", "component", "space", "tokens", "centre_rows"
-    if "weights" in rows.source and all(
-        dictionary.source.get(k) == rows.source.get(k) for k in keys
-    ):
+    is_own = all(dictionary.source.get(key) == rows.source.get(key) for key in keys)
+    if "weights" in rows.source and is_own and not _has_moved(dictionary, rows.tensor()):
         return True
     encoder, bias = (getattr(dictionary, name, None) for name in ("encoder", "bias"))
     if not (isinstance(encoder, Tensor) and isinstance(bias, Tensor)) or bias.any():

@@ -97,9 +97,14 @@ def as_texts(table: Table) -> Table:
     return replace(table.take(~is_empty), text=names[0])
 
 
+def whole_characters(text: str) -> str:
+    """`text`, with � for each half of an emoji, which JSON can hold and no tokenizer takes."""
+    return re.sub(r"[\ud800-\udfff]", "\ufffd", text)
+
+
 def _texts(table: Table) -> list[str]:
     written = table.written.get(table.text or "")
-    return _inputs(table, "text") if written is None else written.tolist()
+    return [*map(whole_characters, _inputs(table, "text") if written is None else written)]
 
 # %% ../../nbs/2_data/206_manifests.ipynb #ad7f1c7f
 _LOOSE_SPLIT_HEADERS = r"(sub|data ?)?set|usage|phase|stage|mode|use|purpose"
@@ -235,6 +240,7 @@ def relative_names(files: list[str], roots: list[str]) -> tuple[Path, list[str]]
 
 def text_name(text: str) -> str:
     """The name of the sample that is this `text`."""
+    text = whole_characters(text)
     return text if len(text) <= 80 else f"{text[:64]}…{fingerprint(text)[:12]}"
 
 

@@ -45,6 +45,7 @@ from centroid_affinity.data.manifests import (
     is_role,
     list_manifests,
     relative_names,
+    whole_characters,
 )
 from .splits import Listing, split_name, split_samples
 from .table_files import Table, cell_text, frame_table, read_table
@@ -159,8 +160,9 @@ def _unpack(item: Any) -> tuple[Any, Any, dict[str, Any]]:
         item = next((item[key] for key in _INPUT_KEYS if key in item), item)
     elif isinstance(item, tuple | list) and 0 < len(item) <= 3:
         item, label = item[0], item[1] if len(item) > 1 else None
-    if not isinstance(item, str):
-        item = decode(item) if isinstance(item, Image) else as_tensor("each sample", item)
+    if isinstance(item, str):
+        return whole_characters(item), label, fields
+    item = decode(item) if isinstance(item, Image) else as_tensor("each sample", item)
     return item, label, fields
 
 

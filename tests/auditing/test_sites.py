@@ -297,3 +297,18 @@ def test_stored_rows_that_differ_from_the_record_are_named(tiny_gpt):
             check_reconstruction(sae, replace(stored, source=stored.source | source))
     with warnings.catch_warnings(action="error"):
         check_reconstruction(sae, right)
+
+
+def test_a_checkpoint_with_no_site_still_reads_single_tokens(sae, tmp_path):
+    theirs = ca.load(ca.export_dictionary(sae, tmp_path, "sparsify"))
+    assert recorded_site(theirs, built("gpt2"), "h.1") == RecordedSite("h.1", None, "all")
+
+
+def test_our_own_autoencoder_is_stopped_on_other_preprocessing(vit):
+    def rows_of(pixels):
+        return ca.extract(vit, pixels, "blocks.0", spaces="inputs", tokens="patches")["inputs"]
+
+    sae = ca.fit_sae(rows_of(PIXELS + 5), k=3, steps=100)
+    check_reconstruction(sae, rows_of(PIXELS.flip(2) + 5))
+    with pytest.raises(ca.InputError, match="the preprocessing"):
+        check_reconstruction(sae, rows_of(PIXELS))
