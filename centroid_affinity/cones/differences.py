@@ -63,10 +63,14 @@ def jackknife(tests: ConceptTests, choice: Choice) -> Jackknife:
     ids = samples[tests.usable], np.unique(tests.test.classes[tests.usable])
     changes = [np.zeros((len(units), 2, m), np.float32) for units in ids]
     codes = (tests.by_cohort(split, part) for split, part in enumerate(choice.codes))
+    scores = choice.scores.copy()
     for cohort, seen, new in zip(tests.cohorts, *codes, strict=True):
         side, columns, by_class = cohort.test, cohort.columns, cohort.level == AMONG_CLASSES
         sample = tests.shares[1].sample[side.index] if cohort.level == BY_ROW else side.index
         units, unit = np.unique(side.classes if by_class else samples[sample], return_inverse=True)
+        if len(units) < 3:
+            scores[:, columns] = np.nan
+            continue
         cones = choice.atoms[columns], choice.weights[columns]
         predicted = predictions(Correlator(seen, cohort.train), *cones, new, side)
         lines = np.searchsorted(ids[by_class], units)[:, None]
@@ -77,7 +81,7 @@ def jackknife(tests: ConceptTests, choice: Choice) -> Jackknife:
         pd.DataFrame(part.reshape(-1, 2 * m), units)
         for part, units in zip(changes, ids, strict=True)
     )
-    return Jackknife(tests.names, choice.scores, (by_samples, by_classes))
+    return Jackknife(tests.names, scores, (by_samples, by_classes))
 
 # %% ../../nbs/5_cones/514_differences.ipynb #eab9e77c
 def _spread(changes: Array) -> tuple[Array, Array]:

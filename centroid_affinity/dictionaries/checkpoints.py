@@ -11,8 +11,13 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ..core.dictionary import restore_tensors, save_dictionary, stored_tensors
-from ..core.errors import FormatError
+from centroid_affinity.core.dictionary import (
+    load_dictionary,
+    restore_tensors,
+    save_dictionary,
+    stored_tensors,
+)
+from ..core.errors import FormatError, NotFoundError
 from centroid_affinity.core.files import (
     check_alone,
     check_overwrite,
@@ -109,6 +114,18 @@ def train_with_checkpoints(trainer: Trainer, examples: Examples, folder: Path, k
     train(trainer, examples, save_if_due)
 
 
+def _holds_weights(folder: Path, trainer: Trainer) -> bool:
+    with suppress(FormatError, NotFoundError):
+        held, own = stored_tensors(load_dictionary(folder)), stored_tensors(trainer.sae)
+        shapes = [{name: value.shape for name, value in each.items()} for each in (held, own)]
+        return shapes[0] == shapes[1] and all(
+            held[name].allclose(value.cpu(), atol=1e-6) for name, value in own.items()
+        )
+    return False
+
+
 def save_result(trainer: Trainer, folder: Path, key: str, overwrite: bool) -> None:
     """Save the run `key` of `trainer` in `folder`, over other work only with `overwrite`."""
-    save_dictionary(trainer.sae, folder, overwrite or _is_of_run(folder, "dictionary", key), key)
+    may_replace = overwrite or _is_of_run(folder, "dictionary", key)
+    if may_replace or not _holds_weights(folder, trainer):
+        save_dictionary(trainer.sae, folder, may_replace, key)

@@ -159,7 +159,8 @@ def _batches(
         with seeded(job.seed), autocast(job.precision, job.device):
             blocks = _read(job, x, chosen)
         _check_widths(job, blocks, chosen[0])
-        yield blocks, extras
+        # A worker's tensor holds a file open, and these are kept until their shard is written.
+        yield blocks, {name: extra.clone() for name, extra in extras.items()}
 
 # %% ../../nbs/3_features/301_extraction.ipynb #81476371
 def _checked_precision(job: Extraction) -> str:

@@ -36,10 +36,6 @@ if TYPE_CHECKING:
 __all__ = []
 
 # %% ../../nbs/3_features/318_identity.ipynb #3f907794
-def _workers(job: Extraction) -> int:
-    return worker_count(job.inputs, job.workers, job.device, batch_bytes=1)  # only hashes travel
-
-
 def _inputs_key(job: Extraction, has_hashes: bool) -> list[str]:
     data, inputs = job.data, job.inputs
     if inputs.texts:
@@ -48,9 +44,9 @@ def _inputs_key(job: Extraction, has_hashes: bool) -> list[str]:
         own = None if torch.is_tensor(data.load(0)) else job.backbone.preprocessing()
         return [data.digest, repr(own)]
     if has_hashes:
-        return [data.digest, fingerprint(inputs.batch(spread_over(data, 16)))]
-    batches = in_runs(range(len(data.samples)), 64)
-    return [*ahead(lambda chosen: fingerprint(inputs.batch(chosen)), batches, _workers(job))]
+        return [data.digest, fingerprint(*ahead(inputs.batch, [spread_over(data, 16)], 0))]
+    # On all threads, as those releases ran it: a worker's single thread rounds differently.
+    return [fingerprint(inputs.batch(chosen)) for chosen in in_runs(range(len(data.samples)), 64)]
 
 
 def input_hashes(x: ModelInput) -> list[int]:
@@ -60,7 +56,8 @@ def input_hashes(x: ModelInput) -> list[int]:
 
 def _todays_hashes(job: Extraction, known: dict[int, int], samples: list[int]) -> list[int]:
     batches = in_runs([sample for sample in samples if sample not in known], 16)
-    workers = _workers(job) if batches else 0
+    # Only hashes travel, so shared memory sets no limit.
+    workers = worker_count(job.inputs, job.workers, job.device, batch_bytes=1) if batches else 0
     found = ahead(lambda chosen: input_hashes(job.inputs.batch(chosen)), batches, workers)
     for chosen, hashes in zip(batches, found, strict=True):
         known.update(zip(chosen, hashes, strict=True))

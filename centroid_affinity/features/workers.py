@@ -9,9 +9,11 @@ import multiprocessing
 import os
 import shutil
 import sys
+import traceback
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from functools import partial
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -27,16 +29,24 @@ __all__ = []
 T = TypeVar("T")
 
 
-def _attempt(work: Callable[[Any], T], item: Any) -> T | None:
+def _attempt(work: Callable[[Any], T], item: Any) -> bytes | None:
     with suppress(Exception):
-        return work(item)
+        return bytes(ForkingPickler.dumps(work(item)))  # tensors go by shared memory
     return None
 
 
 def ahead(work: Callable[[Any], T], items: Sequence[Any], workers: int) -> Generator[T]:
     """`map(work, items)`, with this many `workers` running ahead of its reader."""
+    from threadpoolctl import ThreadpoolController
+
+    threads = ThreadpoolController().select(user_api="openmp")
+
+    def here(item: Any) -> T:
+        with threads.limit(limits=1):
+            return work(item)
+
     if not workers or len(items) < 2:
-        yield from map(work, items)
+        yield from map(here, items)
         return
     loader: Any = torch.utils.data.DataLoader(
         items,  # type: ignore[arg-type]
@@ -46,8 +56,12 @@ def ahead(work: Callable[[Any], T], items: Sequence[Any], workers: int) -> Gener
         multiprocessing_context="fork",
         generator=torch.Generator(),  # or it draws from the global one
     )
-    for item, result in zip(items, loader, strict=True):
-        yield work(item) if result is None else result
+    try:
+        for item, packed in zip(items, loader, strict=True):
+            yield here(item) if packed is None else ForkingPickler.loads(packed)
+    except KeyboardInterrupt as error:
+        traceback.clear_frames(error.__traceback__)  # a notebook keeps them, and so the workers
+        raise
 
 # %% ../../nbs/3_features/317_workers.ipynb #4fb101a3
 def _usual_workers(inputs: Inputs, device: torch.device) -> int:

@@ -92,3 +92,14 @@ def test_sides_are_averaged_and_concepts_without_a_score_are_left_out():
     assert not any(table.differs.any() for table in difference([a], [a]))
     with pytest.raises(ca.InputError, match="different concepts"):
         difference([a], [scored(labels, labels, classes, names="wxyz")])
+
+
+def test_two_classes_give_no_interval_for_a_label_by_class():
+    draw, classes = np.random.default_rng(4), np.arange(N) // (N // 2)
+    labels = 1.0 * (draw.random((N, M)) < 0.4)
+    labels[:, 0] = classes
+    a, b = (scored(labels + draw.normal(size=(N, M)), labels, classes) for _ in range(2))
+    overall, each = difference([a], [b])
+    assert each.low.isna().tolist() == [True, False, False, False] * 2
+    assert not each.xs("a", level="concept").differs.any()
+    assert overall.difference.tolist() == pytest.approx(each.difference.groupby("score").mean())

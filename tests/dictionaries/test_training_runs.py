@@ -162,3 +162,17 @@ def test_no_read_is_larger_for_a_larger_table():
         return max(sizes)
 
     assert largest_read(2_000_000) == largest_read(200_000) <= 4096
+
+
+@pytest.mark.parametrize(("factor", "is_the_result"), [(1 + 3e-7, True), (1.001, False)])
+def test_a_finished_run_knows_its_unmarked_result_up_to_rounding(factor, is_the_result, tmp_path):
+    x = torch.randn(100, 4, generator=torch.Generator().manual_seed(0))
+    sae = ca.fit_sae(x, k=2, steps=3, out=tmp_path)
+    sae.encoder.mul_(factor)
+    sae.save(tmp_path, overwrite=True)  # which records no run
+    if is_the_result:
+        assert ca.fit_sae(x, k=2, steps=3, out=tmp_path).atoms.equal(sae.atoms)
+    else:
+        with pytest.raises(ca.InputError, match="would replace"):
+            ca.fit_sae(x, k=2, steps=3, out=tmp_path)
+    assert ca.load(tmp_path).encoder.equal(sae.encoder)

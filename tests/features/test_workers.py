@@ -1,5 +1,7 @@
 """Batches are prepared ahead of the model, once, and the same whoever prepares them."""
 
+import multiprocessing
+import multiprocessing.queues
 import os
 import random
 import shutil
@@ -7,8 +9,10 @@ import sys
 
 import numpy as np
 import PIL.Image
+import psutil
 import pytest
 import torch
+from threadpoolctl import threadpool_limits
 from torch import nn
 from torchvision.transforms.functional import to_tensor
 
@@ -73,8 +77,6 @@ def test_workers_stay_within_shared_memory(monkeypatch):
 
 @forks
 def test_an_error_in_a_worker_comes_as_it_is_and_ends_the_workers():
-    import multiprocessing
-
     with pytest.raises(ca.InputTypeError, match=r"^transform must return a tensor, not str\.$"):
         rows(lambda x: "no" if x[0] == 150 else x, workers=2)
     assert not multiprocessing.active_children()
@@ -139,3 +141,51 @@ def test_a_store_with_all_its_inputs_in_the_key_is_reused_and_grows(tmp_path, mo
     assert rows(torch.neg, out=tmp_path, spaces=["activations", "inputs"]).equal(-X)
     with pytest.raises(ca.InputError, match="other content or preprocessing"):
         rows(lambda x: x if x[0] == 101 else -x, out=tmp_path)
+
+
+def test_a_sum_in_a_transform_is_rounded_alike_for_any_workers_and_threads(tmp_path):
+    noise = torch.randn(200_000, generator=torch.Generator().manual_seed(0))
+
+    def summed(x):
+        return (noise + x[0]).sum()[None]
+
+    def on_threads(n, **options):
+        with threadpool_limits(n, "openmp"):
+            return rows(summed, X[:24], **options)
+
+    first = on_threads(1, workers=1, out=tmp_path)
+    assert on_threads(2, workers=0).equal(first)
+    assert on_threads(2, workers=0, out=tmp_path).equal(first)
+
+
+@forks
+def test_a_batch_that_cannot_leave_its_worker_is_made_again(monkeypatch):
+    def no_socket(descriptor):  # as when the temporary folder has a long name
+        raise OSError("AF_UNIX path too long")
+
+    monkeypatch.setattr("multiprocessing.reduction.DupFd", no_socket)
+    assert (rows(process_of, X[:12], workers=1) == os.getpid()).all()
+
+
+@forks
+def test_batches_that_wait_for_their_shard_hold_no_files_open(tmp_path):
+    model, counts = nn.Identity(), []
+    model.register_forward_hook(lambda *_: counts.append(psutil.Process().num_fds()))
+    how = {"transform": torch.neg, "batch_size": 1, "workers": 1, "device": "cpu"}
+    ca.extract(model, X[:24], spaces="activations", out=tmp_path, **how)
+    assert max(counts[-16:]) - min(counts[-16:]) <= 2  # two shards of eight batches
+
+
+@forks
+def test_an_interrupt_whose_traceback_is_kept_ends_the_workers(monkeypatch):
+    main, get = os.getpid(), multiprocessing.queues.Queue.get
+
+    def interrupted(queue, **how):
+        if os.getpid() == main:
+            raise KeyboardInterrupt
+        return get(queue, **how)
+
+    monkeypatch.setattr(multiprocessing.queues.Queue, "get", interrupted)
+    with pytest.raises(KeyboardInterrupt) as kept:
+        rows(torch.clone, workers=1)
+    assert kept.tb and not multiprocessing.active_children()
