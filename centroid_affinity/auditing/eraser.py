@@ -71,6 +71,36 @@ def _readers(patterns: Array, kept: Array) -> Array:
     is_sound = np.isclose((dual * patterns).sum(1), (best * patterns).sum(1), atol=1e-4)
     return np.where((is_sound & (its_error <= 4 * least_error))[:, None], dual, best)
 
+# %% ../../nbs/7_auditing/752_eraser.ipynb #62646ece
+def _shrunk(estimates: Array, errors: Array) -> Array:
+    """Whitened `estimates`, less the share of them that is due to `errors`, their Gram matrix."""
+    u, sizes, axes = np.linalg.svd(estimates, full_matrices=False)
+    u, sizes, axes = (part[..., sizes > 1e-8 * sizes[0]] for part in (u, sizes, axes.T))
+    shares, turn = np.linalg.eigh((u / sizes).T @ errors @ (u / sizes))
+    return np.asarray((u * sizes) @ (turn * (1 - shares.clip(0, 0.5))) @ (axes @ turn).T)
+
+# %% ../../nbs/7_auditing/752_eraser.ipynb #3435f0dc
+def _whitening(fit: Adjustment, rows: Array) -> tuple[Array, float]:
+    """A triangular root of the noise's covariance, and a new row's squared noise under it."""
+    from scipy.linalg import cholesky, solve_triangular
+    from sklearn.covariance import ledoit_wolf
+
+    residuals = fit.residuals(rows)
+    noise, shrinkage = ledoit_wolf(residuals, assume_centered=True)
+    root = cholesky(noise + 1e-6 * rows.var(0).mean() * np.eye(len(noise)), lower=True)
+    n_free = len(rows) - fit.basis.shape[1] - len(fit.means)
+    seen = (solve_triangular(root, residuals.T, lower=True) ** 2).sum() / n_free
+    return root, seen / (1 - (1 - shrinkage) * seen / len(rows))
+
+
+def _errors(fit: Adjustment) -> Array:
+    """The covariance of the patterns and the centres less their mean, for one unit of noise."""
+    counts, m = np.bincount(fit.classes), len(fit.names)
+    links = np.vstack([np.eye(m), counts @ fit.means / counts.sum() - fit.means])
+    errors: Array = links @ (fit.weights.T @ fit.weights) @ links.T
+    errors[m:, m:] += np.diag(1 / counts) - 1 / counts.sum()
+    return errors
+
 # %% ../../nbs/7_auditing/752_eraser.ipynb #2c8a21ae
 def check_erasable(fit: Adjustment, names: Sequence[str]) -> None:
     """Refuse `names` that `fit` does not know, or whose patterns its data cannot show."""
@@ -85,23 +115,19 @@ def check_erasable(fit: Adjustment, names: Sequence[str]) -> None:
 
 def fit_eraser(fit: Adjustment, rows: Array, names: Sequence[str]) -> Eraser:
     """The eraser of the concepts with these `names`, from `rows`, one per sample of `fit`."""
-    from scipy.linalg import cho_factor, solve_triangular
-    from sklearn.covariance import ledoit_wolf
+    from scipy.linalg import solve_triangular
 
     check_erasable(fit, names)
     rows, named = np.asarray(rows, float), [fit.names.index(name) for name in names]
-    if not (variance := rows.var(0).mean()) or len(names) >= rows.shape[1]:
+    if not rows.var(0).any() or len(names) >= rows.shape[1]:
         raise InputError(
             f"Rows of width {rows.shape[1]} would have nothing left once {some(names)} is erased. "
             "Choose another component."
         )
     patterns, centres = adjusted_patterns(fit, rows)
-    shares = np.bincount(fit.classes) / len(rows)
-    others = np.delete(fit.within.std(0)[:, None] * patterns, named, 0)
-    kept = np.vstack([others, np.sqrt(shares)[:, None] * (centres - shares @ centres)])
-
-    noise = ledoit_wolf(fit.residuals(rows), assume_centered=True)[0]
-    root = cho_factor(noise + 1e-6 * variance * np.eye(len(noise)), lower=True)[0]
-    white = [solve_triangular(root, part.T, lower=True).T for part in (patterns[named], kept)]
-    readers = solve_triangular(root, _readers(*white).T, lower=True, trans="T").T
+    shares, (root, noise) = np.bincount(fit.classes) / len(rows), _whitening(fit, rows)
+    estimates = np.vstack([patterns, centres - shares @ centres])
+    white = _shrunk(solve_triangular(root, estimates.T, lower=True).T, noise * _errors(fit))
+    kept = np.delete(np.r_[fit.within.std(0), np.sqrt(shares)][:, None] * white, named, 0)
+    readers = solve_triangular(root, _readers(white[named], kept).T, lower=True, trans="T").T
     return Eraser(names, rows.mean(0), readers, patterns[named])

@@ -241,17 +241,44 @@ def test_the_eraser_is_the_dual_basis_of_the_adjusted_patterns():
     classes = draw.integers(3, size=600)
     concepts = (draw.random((600, 3)) < 0.2 + 0.3 * classes[:, None]).astype(float)
     design = np.c_[concepts, np.eye(3)[classes]]
-    rows = design @ draw.normal(size=(6, 20)) + draw.normal(size=(600, 20)) * draw.random(20) + 9
+    spread = draw.random(20)
+    rows = design @ draw.normal(size=(6, 20)) + draw.normal(size=(600, 20)) * spread + 9
     fitted = np.linalg.lstsq(design, rows)[0]
     patterns = np.r_[fitted[:3], fitted[4:] - fitted[3]]
-    precision = np.linalg.inv(ledoit_wolf(rows - design @ fitted, assume_centered=True)[0])
-    readers = np.linalg.solve(patterns @ precision @ patterns.T, patterns @ precision)
+    noise = ledoit_wolf(rows - design @ fitted, assume_centered=True)[0]
+    precision = np.linalg.inv(noise)
+    contrasts = np.r_[np.eye(6)[:3], np.eye(6)[4:] - np.eye(6)[3]]
+    errors = contrasts @ np.linalg.inv(design.T @ design) @ contrasts.T
+    gram = patterns @ precision @ patterns.T - np.trace(precision * spread**2) * errors
+    readers = np.linalg.solve(gram, patterns @ precision)
     expected = rows - (rows - rows.mean(0)) @ readers[[2, 0]].T @ patterns[[2, 0]]
 
     found = fit_eraser(adjust(concepts, classes, [*"abc"]), rows, ["c", "a"])(torch.tensor(rows))
     assert np.allclose(found, expected, atol=1e-3)
-    after = np.linalg.lstsq(design, found.numpy())[0]
-    assert np.allclose(after[[0, 2]], 0, atol=1e-4) and np.allclose(after[1], fitted[1], atol=1e-4)
+
+
+@pytest.mark.parametrize(("n", "width"), [(600, 200), (200, 300)])
+def test_the_eraser_removes_the_true_pattern_though_its_estimate_is_noisy(n, width):
+    left, lost = [], []
+    for draw in map(np.random.default_rng, range(10)):
+        classes = np.arange(n) % 2
+        mark = (draw.random(n) < 0.85) == classes
+        pattern, of_class = 7 * (width / n) ** 0.5 * np.eye(width)[:2]
+        noise = draw.normal(size=(n, width)) * np.r_[1, 1, 0.5 + draw.random(width - 2)]
+        rows = np.outer(mark, pattern) + np.outer(classes, of_class) + noise
+        eraser = fit_eraser(adjust(mark[:, None], classes, ["mark"]), rows, ["mark"])
+        off, on, other = eraser(torch.tensor(np.stack([0 * pattern, pattern, of_class]))).numpy()
+        left.append((on - off)[0] / pattern[0])
+        lost.append((other - off)[0] / pattern[0])
+    assert abs(np.mean(left)) < 0.04 and abs(np.mean(lost)) < 0.04
+
+
+def test_erasing_a_concept_that_the_rows_lack_adds_no_noise():
+    draw = np.random.default_rng(0)
+    rows, new = draw.normal(size=(2, 400, 100))
+    for mark in draw.random((10, 400, 1)) < 0.5:
+        eraser = fit_eraser(adjust(mark, np.zeros(400), ["mark"]), rows, ["mark"])
+        assert eraser(torch.tensor(new)).var() < 1.01 * new.var()
 
 
 @pytest.mark.parametrize("n_classes", [19, 20, 60])
