@@ -52,7 +52,7 @@ def draw_marks(labels: Tensor, agreement: float | Tensor, draw: torch.Generator)
     return agrees == labels.bool()[:, None]
 
 # %% ../../nbs/benchmarks/11_painted_marks.ipynb #166ee9d3
-def _photographs(bench: Bench, n: int = 3000, size: int = 64) -> tuple[nn.Module, Tensor, Tensor]:
+def _photographs(bench: Bench, n: int = 2500, size: int = 128) -> tuple[nn.Module, Tensor, Tensor]:
     if bench.data is None:
         raise InputError("This benchmark paints on photographs. Pass data, such as Imagenette.")
     data = open_data(bench.data, bench.seed)
@@ -85,7 +85,7 @@ def _stand_ins(bench: Bench, n: int = 900) -> tuple[nn.Module, Tensor, Tensor]:
 def outputs_of(model: nn.Module, images: Tensor) -> Tensor:
     """What `model` gives for `images`, on the CPU."""
     device = next(model.parameters()).device
-    return torch.cat([model(batch.to(device)).cpu() for batch in images.split(64)])
+    return torch.cat([model(batch.to(device)).cpu() for batch in images.split(16)])
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,8 @@ def marked_photos(bench: Bench) -> MarkedPhotos:
     """The study's model and photographs, at the size of `bench`."""
     trunk, photos, labels = _stand_ins(bench) if bench.small else _photographs(bench)
     trunk, draw, heads = trunk.eval().to(bench.device), generator(bench.seed + 1), {}
-    (photos, labels), *pools = zip(photos.chunk(3), labels.chunk(3), strict=True)
+    n = 300 if bench.small else 1000
+    (photos, labels), *pools = zip(photos.split(n), labels.split(n), strict=True)
     for name, leaned in LEANS_ON.items():
         agreement = torch.tensor([0.99 if n in leaned else 0.5 for n in range(len(MARKS))])
         images = painted(photos, draw_marks(labels, agreement, draw))

@@ -94,15 +94,15 @@ def _verdicts(study: MarkedPhotos, case: _Case) -> Iterator[Record]:
     yield from (run | {"method": "ours"} | record for record in records)
     yield _timed(partial(outputs_of, case.model, images), case)[1] | {"method": "pass"}
 
-    images = images.to(case.device)
-    for method in ("TCAV", "careful TCAV") if find_spec("captum") else ():
-        careful = method != "TCAV"
-        chosen = example_sets(labels, case.marks["test"], careful, case.seed)
-        sets, inputs = [images[some] for some in chosen], images[labels == 1][:100]
-        work = partial(tcav_used, case.model, MIDDLE, sets, inputs, careful, case.seed)
-        used, run = _timed(work, case)
+    if find_spec("captum") and case.head == "one mark":
+        images = images.to(case.device)
+        sets = [images[some] for some in example_sets(labels, case.marks["test"], False, case.seed)]
+        inputs = images[labels == 1][:100]
+        used, run = _timed(
+            partial(tcav_used, case.model, MIDDLE, sets, inputs, False, case.seed), case
+        )
         lines = zip(MARKS, used, strict=True)
-        yield from (run | {"method": method, "mark": mark, "used": u} for mark, u in lines)
+        yield from (run | {"method": "TCAV", "mark": mark, "used": u} for mark, u in lines)
 
 # %% ../../nbs/benchmarks/10_reliance_races.ipynb #bbd10d2e
 def _with_leace(case: _Case, component: str | None) -> nn.Module:
@@ -119,12 +119,19 @@ def _with_leace(case: _Case, component: str | None) -> nn.Module:
     return model
 
 
+def _after_a_pass(case: _Case) -> nn.Module:
+    outputs_of(case.model, case.data["train"][0])
+    return case.model
+
+
 def _erasures(study: MarkedPhotos, case: _Case) -> Iterator[Record]:
     gone, labels = erased_marks(case.head), study.test.labels
     marks = draw_marks(labels, 0.5, generator(case.seed + 1))
     images, names = painted(study.test.photos, marks), [MARKS[n] for n in gone]
     ours = partial(erase, case.model, case.data, case.table, names, device=case.device)
-    ways: dict[tuple[str, str], Callable[[], nn.Module]] = {("none", "head"): lambda: case.model}
+    ways: dict[tuple[str, str], Callable[[], nn.Module]] = {
+        ("none", "head"): lambda: _after_a_pass(case)
+    }
     for place, component in (("head", None), ("middle", MIDDLE)):
         ways["ours", place] = partial(ours, component)
         if find_spec("concept_erasure"):
@@ -150,7 +157,7 @@ def study_tables(study: MarkedPhotos, bench: Bench) -> dict[str, pd.DataFrame]:
 
     records = {
         "effects": effect_draws(study, seeds(400, 40)),
-        "tcav": tcav_draws(study, seeds(12, 3)),
+        "tcav": tcav_draws(study, seeds(6, 3)),
         "erasing": erasing_draws(study, seeds(20, 2)),
         "verdict_runs": runs(_verdicts),
         "erasing_runs": runs(_erasures),
@@ -200,34 +207,38 @@ def _reliance_lines(tables: dict[str, pd.DataFrame], size: str) -> Iterator[Line
     ours, work = _times(runs["ours"]), f"reliance at a middle layer: {size}"
     check = _accuracy_of_effects(tables["effects"], runs["ours"])
     yield table_line(Race(ours, _times(runs["pass"])), work, "one forward pass", None, check)
-    for method in ("TCAV", "careful TCAV") if "TCAV" in runs else ():
-        at_head = _calls(draws[draws.careful == (method != "TCAV")])
+    if "TCAV" in runs:
         check = (
-            f"ours {_calls(runs['ours'])}; TCAV {_calls(runs[method])}; at the head it {at_head}"
+            f"ours {_calls(runs['ours'])}; TCAV {_calls(runs['TCAV'])}; at the head it "
+            f"{_calls(draws[~draws.careful])}; with care it {_calls(draws[draws.careful])}"
         )
-        yield table_line(Race(ours, _times(runs[method])), work, f"Captum's {method}", None, check)
+        same = runs["ours"][runs["ours"]["head"].isin(runs["TCAV"]["head"])]
+        race = Race(_times(same), _times(runs["TCAV"]))
+        yield table_line(race, work, "Captum's TCAV", None, check)
 
 
 def _erase_lines(tables: dict[str, pd.DataFrame], size: str) -> Iterator[Line]:
-    verdicts, all_runs = tables["verdict_runs"], tables["erasing_runs"]
+    all_runs = tables["erasing_runs"]
     for place, name in (("head", "the classifier's input"), ("middle", "a middle layer")):
         runs = all_runs[(all_runs.place == place) | (all_runs.eraser == "none")]
         ours, work = _times(runs[runs.eraser == "ours"]), f"erase at {name}: {size}"
         scores = tables["erasing"] if place == "head" else runs
-        one_pass = Race(ours, _times(verdicts[verdicts.method == "pass"])[: len(ours)])
+        one_pass = Race(ours, _times(all_runs[all_runs.eraser == "none"]))
         yield table_line(one_pass, work, "one forward pass", None, _gains(scores, "ours"))
         if theirs := _times(runs[runs.eraser == "LEACE"]):
             check = f"with LEACE: {_gains(scores, 'LEACE')}"
             yield table_line(Race(ours, theirs), work, "concept-erasure's LEACE", None, check)
 
 
-def study_lines(tables: dict[str, pd.DataFrame], n_images: int) -> list[Line]:
-    """The lines for the `tables` of a study with `n_images` in each split."""
-    size = f"{n_images:,} images with {len(MARKS)} concepts"
-    return [*_reliance_lines(tables, size), *_erase_lines(tables, size)]
+def study_lines(tables: dict[str, pd.DataFrame], study: MarkedPhotos) -> list[Line]:
+    """The lines for the `tables` of `study`."""
+    tested, fitted = (
+        f"{len(p.labels):,} images with {len(MARKS)} concepts" for p in (study.test, study.fit)
+    )
+    return [*_reliance_lines(tables, tested), *_erase_lines(tables, fitted)]
 
 
 def shortcuts(bench: Bench) -> list[Line]:
     """The study of painted marks, on the photographs of `bench`."""
     study = marked_photos(bench)
-    return study_lines(study_tables(study, bench), len(study.test.labels))
+    return study_lines(study_tables(study, bench), study)

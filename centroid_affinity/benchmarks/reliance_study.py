@@ -5,7 +5,7 @@
 # %% ../../nbs/benchmarks/13_reliance_study.ipynb #e2472f8b
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any
 
@@ -21,7 +21,6 @@ from centroid_affinity.benchmarks.painted_marks import (
     MARKS,
     VERSIONS,
     MarkedPhotos,
-    Pool,
     draw_marks,
     true_effects,
 )
@@ -35,10 +34,10 @@ __all__ = []
 Record = dict[str, Any]
 
 
-def _sample(pool: Pool, seed: int) -> tuple[Tensor, Tensor, Tensor]:
+def _sample(study: MarkedPhotos, seed: int) -> tuple[Tensor, Tensor, Tensor]:
     """The rows, labels and marks of one draw of the audit's data."""
-    draw, n = generator(seed), len(pool.labels)
-    chosen = torch.randint(n, (n,), generator=draw)
+    draw, pool = generator(seed), study.test
+    chosen = torch.randint(len(pool.labels), study.fit.labels.shape, generator=draw)
     marks = draw_marks(pool.labels[chosen], AGREEMENT, draw)
     return pool.rows(chosen, marks), pool.labels[chosen], marks
 
@@ -61,7 +60,7 @@ def effect_draws(study: MarkedPhotos, seeds: range) -> Iterator[Record]:
     """Each head's and mark's effect in `study`, on a draw for each of the `seeds`."""
     truths = {name: true_effects(study.test, head) for name, head in study.heads.items()}
     for seed in seeds:
-        rows, labels, marks = _sample(study.test, seed)
+        rows, labels, marks = _sample(study, seed)
         fit = adjust(marks.numpy(), labels.numpy(), MARKS)
         for name, head in study.heads.items():
             logits = head(rows).numpy()
@@ -73,7 +72,7 @@ def effect_draws(study: MarkedPhotos, seeds: range) -> Iterator[Record]:
 def tcav_draws(study: MarkedPhotos, seeds: range) -> Iterator[Record]:
     """TCAV's verdicts in `study`. Each of the `seeds` serves one head, in turn."""
     for seed in seeds if find_spec("captum") else ():
-        rows, labels, marks = _sample(study.test, seed)
+        rows, labels, marks = _sample(study, seed)
         name = [*study.heads][seed % len(study.heads)]
         model = nn.Sequential(nn.Identity(), study.heads[name])
         for careful in (False, True):
@@ -98,14 +97,25 @@ def group_scores(right: Tensor, odds: Tensor, labels: Tensor, marks: Tensor) -> 
     return {"accuracy": float((right * odds).sum() / odds.sum()), "worst_group": float(worst)}
 
 
-def _scores(study: MarkedPhotos, head: str, eraser: Callable[[Tensor], Tensor]) -> Record:
+def _scores(study: MarkedPhotos, head: str, margin: Tensor) -> Record:
     pool = study.test
     labels, marks = pool.labels.repeat_interleave(len(VERSIONS)), VERSIONS[:, erased_marks(head)]
-    right = study.heads[head](eraser(pool.features.flatten(0, 1))).argmax(1) == labels
+    right = (margin.flatten() > 0) == labels
     scores = group_scores(right, pool.odds().flatten(), labels, marks.repeat(len(pool.labels), 1))
     return scores | {"accuracy_with_random_marks": float(right.float().mean())}
 
 
+def _margins(study: MarkedPhotos, head: str, erasers: Record) -> dict[str, Tensor]:
+    """The `[photos, versions]` margins as they are, less the true effects, and after `erasers`."""
+    rows, net, gone = study.test.features, study.heads[head], erased_marks(head)
+    found = {
+        name: net(f(rows.flatten(0, 1))).diff().view(len(rows), -1) for name, f in erasers.items()
+    }
+    before = net(rows).diff()[..., 0]
+    exact = before - (VERSIONS[:, gone].float() - 0.5) @ true_effects(study.test, net)[gone]
+    return {"none": before, "true effects": exact, **found}
+
+# %% ../../nbs/benchmarks/13_reliance_study.ipynb #b4ef48ce
 def erasing_draws(study: MarkedPhotos, seeds: range) -> Iterator[Record]:
     """Each head's scores in `study` before and after erasing, with new marks for all `seeds`."""
     labels = study.fit.labels
@@ -115,9 +125,8 @@ def erasing_draws(study: MarkedPhotos, seeds: range) -> Iterator[Record]:
         fit = adjust(marks.numpy(), labels.numpy(), MARKS)
         for head in study.heads:
             gone = erased_marks(head)
-            erasers: Record = {"none": nn.Identity()}
-            erasers["ours"] = fit_eraser(fit, rows.numpy(), [MARKS[n] for n in gone])
+            erasers: Record = {"ours": fit_eraser(fit, rows.numpy(), [MARKS[n] for n in gone])}
             if find_spec("concept_erasure"):
                 erasers["LEACE"] = fit_leace(rows, marks[:, gone])
-            for name, eraser in erasers.items():
-                yield {"seed": seed, "head": head, "eraser": name, **_scores(study, head, eraser)}
+            for name, margin in _margins(study, head, erasers).items():
+                yield {"seed": seed, "head": head, "eraser": name, **_scores(study, head, margin)}
