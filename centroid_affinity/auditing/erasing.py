@@ -18,10 +18,12 @@ from .eraser import check_erasable, fit_eraser
 from .hooks import Place, place_of
 from .subject import Concepts, has_classes, open_subject
 from ..core.devices import Device
-from ..core.errors import InputError, InputTypeError
+from ..core.errors import InputError, InputTypeError, warn
 from ..core.files import PathLike
 from ..core.rows import Rows
+from ..features.backbones import with_classifier
 from ..features.extraction import Extraction, Request
+from ..features.logits import check_logits_first
 from ..features.tokens import TokenChoice
 from ..features.words import DEFAULT_MODEL
 
@@ -89,8 +91,16 @@ def erase(
     space = "embedding" if component is None else "activations"
     request = Request(component, space, TokenChoice(seed=seed), transform=transform)
     asked = Concepts(concepts, key, columns, word_model)
-    subject = open_subject(model, data, asked, request, device, None, needs_classes=False)
+    whole = with_classifier(model)
+    subject = open_subject(whole, data, asked, request, device, None, needs_classes=False)
     job, samples = subject.job, subject.job.data.samples
+    if component is None and not job.reader.heads:
+        check_logits_first(job.survey.trace, samples.classes)
+    if not has_classes(samples):
+        warn(
+            "data has fewer than two classes, so whatever goes with a concept is erased with it. "
+            "Give each sample its class to keep that."
+        )
     classes = torch.tensor(samples.labels) * has_classes(samples)
     chosen = (samples.in_split("train") & (classes >= 0)).nonzero()[:, 0]
     fit = adjust(subject.targets.of(chosen).numpy(), classes[chosen].numpy(), subject.targets.names)

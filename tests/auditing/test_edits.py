@@ -340,6 +340,27 @@ def test_erasing_never_sees_the_held_out_samples(small):
     assert torch.equal(found[0](x), found[1](x))
 
 
+def test_erasing_refuses_logits_that_it_would_leave_unchanged():
+    class FeaturesFirst(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.head = nn.Linear(6, 5), nn.Linear(5, 2)
+
+        def forward(self, x):
+            features = self.body(x)
+            return features, self.head(features)
+
+    _, _, data, table = marked(shape=(6,))
+    with pytest.raises(ca.InputError, match="logits first"):
+        erase(built(FeaturesFirst), data, table, "mark")
+
+
+def test_erasing_says_when_it_has_no_class_to_keep(small):
+    net, (x, labels), table = small[:3]
+    with pytest.warns(UserWarning, match="fewer than two classes"):
+        erase(net, (x, 0 * labels), table, "mark")
+
+
 def test_erasing_refuses_bad_input(small):
     net, data, table, _ = small
     table = table.assign(by_class=data[1].numpy(), twin=np.arange(400) % 3 == 0)

@@ -11,7 +11,6 @@ from centroid_affinity.auditing.decisions import decision_spaces
 from centroid_affinity.auditing.subject import Concepts, open_subject
 from centroid_affinity.auditing.usage import judge_usage
 from centroid_affinity.core.devices import seeded
-from centroid_affinity.features.backbones import with_classifier
 from centroid_affinity.features.extraction import Request
 from centroid_affinity.features.tokens import TokenChoice
 
@@ -103,7 +102,7 @@ def test_edits_return_the_classifier(tmp_path):
     rows = ca.extract(folder, data, part, spaces="activations")["activations"]
     sae = ca.fit_dictionary(rows, "pca", n_atoms=4)
     for given, inside in {None: None, part: f"dinov2.{part}"}.items():
-        erased = ca.erase(with_classifier(folder), data, table, "snow", given)
+        erased = ca.erase(folder, data, table, "snow", given)
         expected = ca.erase(model, data, table, "snow", inside)(x).logits
         again = ca.load(erased.edit.save(tmp_path / str(given))).apply_to(folder)
         torch.testing.assert_close(again(x).logits, expected)
