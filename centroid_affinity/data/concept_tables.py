@@ -28,7 +28,7 @@ from centroid_affinity.data.columns import (
 from .cub import cub_concepts, find_cub
 from .images import is_image_name
 from .joining import CLASS_HEADERS, SAMPLE_HEADERS
-from .manifests import manifest_columns
+from .manifests import manifest_columns, some_keys
 from .table_files import Table, frame_table, read_table
 
 if TYPE_CHECKING:
@@ -140,7 +140,7 @@ def _without_repeats(table: Table, frame: pd.DataFrame) -> pd.DataFrame:
             "or, if its rows say where the concept is, a column headed 'concept'."
         )
     origin = table.path.name if table.path else "The table"
-    warn(f"{origin} repeats the rows for {some(again.index.unique())}. Each is used once.")
+    warn(f"{origin} repeats the rows for {some_keys(again.index.unique())}. Each is used once.")
     return kept
 
 

@@ -21,7 +21,7 @@ from ..core.errors import InputError, as_tensor, some, warn
 from ..core.rows import Rows, Samples, samples_of
 from .classes import plain_name
 from .images import is_image_name
-from .manifests import text_name
+from .manifests import some_keys, text_name
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -312,7 +312,8 @@ def _rows_for(table: pd.DataFrame, samples: Samples, used: Tensor | None, noun: 
     _check_numbers(keys, match, table.index.name, len(samples))
     claims, noun = _claims(keys, match), "class" if match.by_class else noun
     if strays := [key for key, meant in zip(keys, match.meant, strict=True) if not meant]:
-        warn(f"These rows of the concept table match no {noun}, and are ignored: {some(strays)}.")
+        listed = some_keys(strays)
+        warn(f"These rows of the concept table match no {noun}, and are ignored: {listed}.")
     places = samples.class_places() if match.by_class else torch.arange(len(samples))
     needed = places[slice(None) if used is None else used].unique().tolist()
     if absent := [match.names[index] for index in needed if index >= 0 and index not in claims]:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -242,6 +242,11 @@ def text_name(text: str) -> str:
     """The name of the sample that is this `text`."""
     text = whole_characters(text)
     return text if len(text) <= 80 else f"{text[:64]}…{fingerprint(text)[:12]}"
+
+
+def some_keys(keys: Iterable[str]) -> str:
+    """A few of a table's `keys` for a warning, which goes onto pages: absolute paths are cut."""
+    return some(re.sub(r"^([/\\~]|\w:[/\\])(.*[/\\])?(?=.)", ".../", key) for key in keys)
 
 
 def _check_repeats(paths: list[str], labels: list[int], classes: list[str]) -> None:

@@ -31,6 +31,7 @@ from .concept_tables import open_table
 from .cub import CUB_MARKS, cub_marks, find_cub
 from .images import is_image_name
 from .joining import match_samples
+from .manifests import some_keys
 from .regions import as_shares, corners, size_of
 from .sources import Data
 from .spans import checked_span, occurrences
@@ -163,7 +164,7 @@ def _samples_named(table: Table, key: str, data: Data) -> list[list[int]]:
             f"samples are {some(samples.paths, 2)}. If another column names them, pass it as key."
         )
     if strays := [cell for cell, found in meant.items() if not found]:
-        warn(f"These marks match no {data.noun}, and are ignored: {some(strays)}.")
+        warn(f"These marks match no {data.noun}, and are ignored: {some_keys(strays)}.")
     return [[n for n in meant.get(cell, ()) if n < len(data.samples)] for cell in cells]
 
 # %% ../../nbs/2_data/227_marks.ipynb #4bbf9e72

@@ -251,7 +251,9 @@ def test_a_wrapped_dictionary_stops_on_rows_that_its_offset_does_not_fit(rows, s
             ca.as_dictionary(atoms=atoms, encode=lambda x: 0 * encode(x), offset=x[0]), far
         )
     with pytest.raises(ca.InputError, match="judged by calibrate"):
-        check_reconstruction(ca.as_dictionary(atoms=atoms, encode=lambda x: encode(3 * x - 300)), far)
+        check_reconstruction(
+            ca.as_dictionary(atoms=atoms, encode=lambda x: encode(3 * x - 300)), far
+        )
     with pytest.warns(ca.CentroidAffinityWarning, match="times the error"):
         bare = ca.as_dictionary(atoms=atoms, encode=lambda x: encode(0.1 * (x - 100)))
         check_reconstruction(bare, far)

@@ -120,7 +120,9 @@ def test_stored_rows_match_texts_to_the_letter(tiny_gpt, as_data):
 
 
 def test_half_an_emoji_reaches_the_model_as_a_whole_character(tiny_gpt, tmp_path):
-    (path := tmp_path / "t.jsonl").write_text('{"text": "cat \\ud83d", "c": 1}\n{"text": "dog", "c": 0}')
+    (path := tmp_path / "t.jsonl").write_text(
+        '{"text": "cat \\ud83d", "c": 1}\n{"text": "dog", "c": 0}'
+    )
     for data in (path, ["cat \ud83d", "dog"]):
         assert ca.extract(tiny_gpt, data, "h.0", spaces="activations").text(0) == "cat \ufffd"
     assert values(path, open_data(path)) == {"c": [1, 0]}

@@ -13,6 +13,7 @@ from torchvision import transforms as T
 
 import centroid_affinity as ca
 from centroid_affinity.core.devices import seeded
+from centroid_affinity.data.annotations import join_concepts
 from centroid_affinity.data.marks import is_located
 from centroid_affinity.data.sources import open_data
 from centroid_affinity.features.batching import Inputs
@@ -286,3 +287,21 @@ def test_stored_rows_get_labels_that_calibrate_takes(painted, tmp_path):
         ca.audit(None, rows, labels)
     with pytest.raises(ca.InputError, match="Call locate on all the rows"):
         ca.calibrate(white, labels[:100], rows, per_concept=True)
+
+
+def test_warnings_name_no_folder_of_this_machine(painted):
+    root, table = painted
+    paths = [str(root / "images" / name) for name in table.image]
+    job, strays = (
+        job_on(root / "images", T.ToTensor()),
+        [str(root / "x.png"), "C:\\Users\\me\\y.png"],
+    )
+    marks = pd.concat([table.assign(image=paths), table[:2].assign(image=strays)])
+    flags = pd.DataFrame({"image": [*paths, paths[0], *strays], "c": [0, 1] * 12 + [0] * 3})
+    with pytest.warns(ca.CentroidAffinityWarning) as caught:
+        located_targets(marks, job)
+        join_concepts(flags, job.data)
+    said = " ".join(str(warning.message) for warning in caught)
+    assert (
+        said.count("'.../x.png', '.../y.png'") == 2 and "repeats the rows for '.../0.jpg'" in said
+    )
