@@ -293,7 +293,7 @@ def test_warnings_name_no_folder_of_this_machine(painted):
     root, table = painted
     paths = [str(root / "images" / name) for name in table.image]
     job, strays = (
-        job_on(root / "images", T.ToTensor()),
+        job_on(root / "images", T.Compose([T.Resize((32, 32)), T.ToTensor()])),
         [str(root / "x.png"), "C:\\Users\\me\\y.png"],
     )
     marks = pd.concat([table.assign(image=paths), table[:2].assign(image=strays)])
