@@ -92,7 +92,9 @@ class Edit:
 
     def apply_to(self, model: nn.Module | PathLike) -> nn.Module:
         """An edited copy of `model`, which is a module or a name, as in `extract`."""
-        backbone = with_classifier(model)
+        backbone = open_backbone(model)
+        if backbone.saved_head and weights_fingerprint(backbone.model) != self.weights:
+            backbone = with_classifier(backbone)  # unless the edit is of the bare trunk
         result = edited(model, backbone, self.steps)
         if weights_fingerprint(backbone.model) != self.weights:
             warn(

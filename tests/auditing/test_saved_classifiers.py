@@ -107,6 +107,8 @@ def test_edits_return_the_classifier(tmp_path):
         again = ca.load(erased.edit.save(tmp_path / str(given))).apply_to(folder)
         torch.testing.assert_close(again(x).logits, expected)
     assert ca.reliance(erased, data, table, part).classifier["snow"] == "own"
+    bare = ca.erase(hf.AutoModel.from_pretrained(folder), data, table, "snow")
+    assert torch.equal(bare.edit.apply_to(folder)(x).pooler_output, bare(x).pooler_output)
 
     line = ca.atom_contributions(folder, data, sae, target=1, confirm=1).iloc[0]
     lost = (model(x).logits - ca.steer(folder, sae, {line.atom: 0})(x).logits).detach().diff()
