@@ -131,6 +131,8 @@ def _comparison(spaces: _Spaces, table: pd.DataFrame, noun: str) -> list[_Findin
     findings, atoms = [], "the atoms of the {}" if are_spaces(spaces) else "the atoms of {}"
     for name in others:
         line = table.loc[name, first, "cone_correlation"]
+        if math.isnan(line.difference):
+            continue
         how = "better than" if line.difference > 0 else "less well than"
         how = how if line.differs else "about as well as"
         claim = f"{atoms.format(name)} follow the concepts {how} {atoms.format(first)}."

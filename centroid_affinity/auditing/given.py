@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from .sites import recorded_site
+from .sites import is_recorded_place, recorded_site
 from .stored import Stored
 from ..core.dictionary import Dictionary, refuse_transcoder
 from ..core.errors import InputError, InputTypeError, some
@@ -101,6 +101,9 @@ def request_for(dictionary: Dictionary, backbone: Backbone, request: Request) ->
 
 def stored_rows_for(dictionary: Dictionary, stored: Stored, request: Request) -> Rows:
     """The table of a store that the `dictionary` reads."""
+    recorded = [rows for rows in stored.tables.values() if is_recorded_place(dictionary, rows)]
+    if recorded and not (chosen_component(request) or _chosen_space(request)):
+        return recorded[0]
     source, spaces = dictionary.source, stored.spaces
     usual = next(s for s in (source.get("space"), "activations", spaces[0]) if s in spaces)
     is_stored = any(component == source.get("component") for component, _ in stored.tables)

@@ -18,7 +18,7 @@ from torch import Tensor
 from .subject import Concepts, settled, usable_samples
 from ..core.errors import InputError, as_tensor, check_choice, some
 from ..core.rows import Rows, as_rows, samples_of
-from ..data.joining import Targets
+from ..data.joining import Targets, noun_of
 from ..data.sources import Data, open_data
 from ..features.store import Features, open_store
 
@@ -53,15 +53,20 @@ class Stored:
         return found[component]
 
 
+_STORED = "stored features"
+
+
 def _unloadable(sample: int) -> None:
-    raise InputError("Stored features have no images or texts. Pass the model and its data.")
+    raise InputError("Stored features have no images. Pass the model and its data.")
 
 
 def _of_store(tables: list[Rows], features: Features | None) -> Stored:
     samples = samples_of(tables[0])
     assert samples is not None
     keyed = {(rows.source["component"], rows.source["space"]): rows for rows in tables}
-    return Stored(keyed, Data("stored features", samples, _unloadable, ""), features)
+    texts = tables[0].texts
+    load = (lambda sample: texts(sample)[0]) if texts else _unloadable
+    return Stored(keyed, Data(_STORED, samples, load, "", noun=noun_of(tables[0])), features)
 
 # %% ../../nbs/7_auditing/721_stored.ipynb #3232ebcc
 def _of_arrays(given: Any, seed: int) -> Stored:
@@ -74,7 +79,7 @@ def _of_arrays(given: Any, seed: int) -> Stored:
     values = torch.stack([data.load(sample) for sample in range(len(data.samples))])
     source = {"component": None, "space": "activations", "tokens": "flat"}
     rows = replace(as_rows(values, "data"), _samples=data.samples, source=source)
-    return Stored({(None, "activations"): rows}, replace(data, name="an array"))
+    return Stored({(None, "activations"): rows}, replace(data, name="an array", noun="sample"))
 
 
 def open_stored(data: Any, seed: int) -> Stored:
@@ -100,7 +105,7 @@ def open_stored(data: Any, seed: int) -> Stored:
 def _in_given_order(stored: Stored, given: Any) -> list[str]:
     """The samples' names, with those that were left out as copies."""
     samples = stored.data.samples
-    if stored.data.load is _unloadable:
+    if stored.data.name == _STORED:
         return [samples.paths[sample] for sample in stored.first.sample.unique()]
     splits = [*map(str, given)] if isinstance(given, Mapping) else []
 
@@ -137,6 +142,6 @@ def stored_targets(stored: Stored, given: Any, asked: Concepts) -> tuple[Targets
         raise InputError("Words are scored on images. Pass the model and its data, or a table.")
     data, source = stored.data, stored.first.source
     present = torch.isin(torch.arange(len(data.samples)), stored.first.sample)
-    usable = usable_samples(data.samples, "sample", needs_classes=False, present=present)
-    targets, facts = settled(data, "sample", usable, *asked.joined(data))
+    usable = usable_samples(data.samples, data.noun, needs_classes=False, present=present)
+    targets, facts = settled(data, usable, *asked.joined(data))
     return targets, {"model": source.get("model"), **facts, "precision": source.get("precision")}

@@ -104,6 +104,8 @@ def _given_jobs(model: Any, data: Any, plan: Plan) -> dict[str | None, Extractio
     backbone, jobs = open_backbone(model), {}
     for name, dictionary in plan.dictionaries.items():
         request = request_for(dictionary, backbone, plan.request)
+        if plan.concepts.have_places and not request.choice.tokens:
+            request = replace(request, choice=replace(request.choice, tokens="patches"))
         jobs[name] = job = Extraction(backbone, data, request, plan.device)
         data = job.data
         check_pilot(dictionary, job, name or "dictionary")

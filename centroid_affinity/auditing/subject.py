@@ -148,13 +148,13 @@ class Concepts:
 
 # %% ../../nbs/7_auditing/702_subject.ipynb #92146575
 def settled(
-    data: Data, noun: str, usable: tuple[Tensor, Tensor], targets: Targets, origin: str
+    data: Data, usable: tuple[Tensor, Tensor], targets: Targets, origin: str
 ) -> tuple[Targets, dict[str, Any]]:
     """The concepts that can be learned, and the facts of a study of them."""
-    samples, targets = data.samples, _learnable(targets, usable[0], noun)
+    samples, targets = data.samples, _learnable(targets, usable[0], data.noun)
     return targets, {
         "data": data.name,
-        "noun": noun,
+        "noun": data.noun,
         "classes": len({*samples.labels} - {-1}) if has_classes(samples) else 0,
         "training_images": int(usable[0].sum()),
         "held_out_images": int(usable[1].sum()),
@@ -222,10 +222,10 @@ def subject_of(
     job: Extraction, concepts: Concepts, cache: PathLike | None, needs_classes: bool
 ) -> Subject:
     """The subject of a checked extraction."""
-    notes, noun = list[str](), job.data.noun
+    notes = list[str]()
     with noting(notes):
-        usable = usable_samples(job.data.samples, noun, needs_classes)
-        targets, facts = settled(job.data, noun, usable, *_joined(job, concepts, cache))
+        usable = usable_samples(job.data.samples, job.data.noun, needs_classes)
+        targets, facts = settled(job.data, usable, *_joined(job, concepts, cache))
     setting = {"model": job.backbone.name, **facts, "precision": job.precision}
     return Subject(job, targets, setting, notes, cache)
 

@@ -109,7 +109,7 @@ def read_words(words: PathLike | Iterable[str]) -> list[str]:
     first: dict[str, str] = {}
     counts = Counter(first.setdefault(word.lower(), word) for word in tidy)
     if repeated := [word for word, count in counts.items() if count > 1]:
-        warn(f"{origin} repeats {some(repeated)}. Each is used once.")
+        warn(f"{Path(origin).name} repeats {some(repeated)}. Each is used once.")
     return list(counts)
 
 # %% ../../nbs/3_features/330_words.ipynb #3025bdaf

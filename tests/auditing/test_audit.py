@@ -119,7 +119,7 @@ def test_groups_and_silent_atoms_are_said(model, folder, monkeypatch):
     with pytest.warns(ca.CentroidAffinityWarning, match="metrics are left out"):
         result = ca.audit(model, manifest, spaces="activations", tokens="mean", k=2, steps=5)
     half = result.setting["held_out_images"] // 2
-    assert f"Verdicts come from {half} images" in ca.pages.audit_page(result).markup
+    assert f"come from {half} images" in ca.pages.audit_page(result).markup
     assert not result["activations"].concepts.found.any()
 
 

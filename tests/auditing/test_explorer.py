@@ -38,7 +38,7 @@ def test_the_page_opens_with_its_answer_and_explains_its_terms(browser, url, sav
     page = browser(url)
     text = page.locator("main").inner_text()
     n = pd.read_csv(saved / "activations-concepts.csv").encoded.sum()
-    assert text.split("\n\n")[1].startswith("The decisions of the model depend on painted dot")
+    assert text.split("\n\n")[1].startswith("The decisions of the model depend on 'painted dot'")
     assert f"Of 5 concepts, {n} can be read from the model" in text
     assert "Sequential" not in text and "silent on" not in page.locator(".panel").inner_text()
     for term, explanation in {

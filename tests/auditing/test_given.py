@@ -140,6 +140,8 @@ def test_marks_get_patches_and_their_own_default(tiny_vit, photos):
     result = ca.audit(tiny_vit, photos, marks, spaces="activations", tokens_per_sample=3, steps=5)
     assert result.targets.by_row and result["activations"].sae.kind == "vanilla"
     assert "from the concepts" not in ca.pages.audit_page(result).markup.lower()
+    bare = ca.fit_sae(result["activations"].rows.tensor(), n_atoms=8, k=4, steps=200)
+    assert ca.audit(tiny_vit, photos, marks, bare, used=False).targets.by_row
     with pytest.raises(ca.InputError, match="need the model"):
         ca.audit(None, result.features, marks)
 
@@ -171,3 +173,9 @@ def test_a_released_sae_on_texts_from_the_report(tiny_gpt, tmp_path):
     assert metrics["mine"]["trained"]["loss_recovered"] == pytest.approx(recovered, abs=1e-3)
     words = prose(page.read_text("utf-8"))
     assert "texts" in words and "image" not in words.lower()
+
+    both = ca.extract(tiny_gpt, texts, "h.0", spaces=["activations", "inputs"], tokens="all")
+    theirs = ca.load(tmp_path / "theirs")
+    theirs.source = {"hook_name": "blocks.0.hook_resid_pre"}
+    stored = ca.audit(None, both, texts, theirs)
+    assert list(stored.spaces) == ["inputs"] and stored.setting["noun"] == "text"
