@@ -5,6 +5,7 @@
 # %% ../../nbs/7_auditing/701_audit.ipynb #42c23ba7
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -68,7 +69,8 @@ def _with_model(space: SpaceAudit, part: Part, study: Study, seed: int) -> Space
     if part.job and part.job.inputs.texts:
         with suppress(InputError):  # only a language model's tokens have a loss
             loss = loss_recovered(part.job, space.sae, part.rows.source["space"])
-            space = replace(space, trained=space.trained | {"loss_recovered": loss.recovered})
+            if not math.isnan(loss.recovered):
+                space = replace(space, trained=space.trained | {"loss_recovered": loss.recovered})
     return space
 
 

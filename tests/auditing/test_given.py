@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import transformers
 
 import centroid_affinity as ca
 
@@ -136,7 +137,9 @@ def test_bad_lists_of_dictionaries(marked, given, message):
 
 def test_marks_get_patches_and_their_own_default(tiny_vit, photos):
     names = sorted(str(path.relative_to(photos)) for path in photos.rglob("*.*"))
-    marks = pd.DataFrame({"image": names, "concept": "spot", "x": 5, "y": 2 + np.arange(len(names)) % 9})
+    marks = pd.DataFrame(
+        {"image": names, "concept": "spot", "x": 5, "y": 2 + np.arange(len(names)) % 9}
+    )
     result = ca.audit(tiny_vit, photos, marks, spaces="activations", tokens_per_sample=3, steps=5)
     assert result.targets.by_row and result["activations"].sae.kind == "vanilla"
     assert "from the concepts" not in ca.pages.audit_page(result).markup.lower()
@@ -151,6 +154,23 @@ def test_images_need_their_model(marked):
         ca.audit(None, marked[1], marked[2])
 
 
+def taught(folder, texts, to):
+    """The language model in `folder`, after a few steps on `texts`, so that it has a loss to lose."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder).eval()
+    ids, optimiser = (
+        torch.tensor(tokenizer(texts).input_ids),
+        torch.optim.Adam(model.parameters(), 0.01),
+    )
+    for _ in range(40):
+        optimiser.zero_grad()
+        model(ids, labels=ids).loss.backward()
+        optimiser.step()
+    model.save_pretrained(to)
+    tokenizer.save_pretrained(to)
+    return str(to)
+
+
 def test_a_released_sae_on_texts_from_the_report(tiny_gpt, tmp_path):
     draw = np.random.default_rng(0)
     table = pd.DataFrame({"label": draw.choice(["cat", "dog"], 200)})
@@ -159,6 +179,7 @@ def test_a_released_sae_on_texts_from_the_report(tiny_gpt, tmp_path):
     table.assign(red=table.text.str.count("red") > 1).to_csv(
         texts := tmp_path / "t.csv", index=False
     )
+    tiny_gpt = taught(tiny_gpt, table.text.tolist(), tmp_path / "gpt")
     rows = ca.extract(tiny_gpt, texts, "h.0", spaces="inputs", tokens="all")["inputs"]
     sae = ca.fit_sae(rows.split("train"), n_atoms=24, k=3, steps=200)
     ca.export_dictionary(sae, tmp_path / "theirs", "sae_lens")

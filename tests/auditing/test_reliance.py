@@ -188,7 +188,9 @@ def test_without_logits_or_an_embedding_every_concept_is_na():
 
 def test_the_page_says_what_it_could_not_judge():
     (x, wolf), table = wolves(120)
-    one_class = ca.audit(TwoRoads(), (x, 0 * wolf), table, component="road", spaces="inputs", steps=20)
+    one_class = ca.audit(
+        TwoRoads(), (x, 0 * wolf), table, component="road", spaces="inputs", steps=20
+    )
     assert "fewer than two" in one_class.usage.reason
     of_inputs = ca.audit(TwoRoads(), (x, wolf), table, component="road", spaces="inputs", steps=20)
     page = usage_section(of_inputs.usage, None, "sample").markup

@@ -89,7 +89,10 @@ def test_a_trial_with_other_settings_costs_the_cache_nothing(
 
 
 def test_both_recipes_stand_side_by_side(run, tiny_vit, photographs, tmp_path):
-    alone, options = run[0], {**TINY, "timed_images": 0, "cache": shutil.copytree(run[1], tmp_path / "c")}
+    alone, options = (
+        run[0],
+        {**TINY, "timed_images": 0, "cache": shutil.copytree(run[1], tmp_path / "c")},
+    )
     both = ca.experiments.dino(tiny_vit, photographs, **options, recipes=["plain", "default"])
     pd.testing.assert_frame_equal(both.under("default").to_frame(), alone.to_frame())
     saes = [ca.load(folder) for folder in (tmp_path / "c").glob("saes/cls-centroids-*")]
@@ -101,7 +104,10 @@ def test_both_recipes_stand_side_by_side(run, tiny_vit, photographs, tmp_path):
     scores = pd.concat([both.to_frame().assign(seed=seed) for seed in range(3)])
     is_higher = (scores.space == "centroids") == (scores.recipe == "plain")
     scores["firing_entropy"] = 0.5 + 0.2 * is_higher + 0.01 * scores.seed
-    parts = {name: part | {"_scores": scores[scores.recipe == name]} for name, part in both._by_recipe.items()}
+    parts = {
+        name: part | {"_scores": scores[scores.recipe == name]}
+        for name, part in both._by_recipe.items()
+    }
     page = ca.pages.dino_summary(replace(both, _by_recipe=parts)).markup
     (claim,) = (line for line in page.split("<tr>") if "fire more uniformly" in line)
     assert ">only under the plain recipe<" in claim and "+0.200 (+0.177 to +0.223)" in claim

@@ -23,7 +23,9 @@ CONCEPTS = pd.DataFrame(PRESENT.numpy(), NAMES, [f"thing {n}" for n in range(12)
 
 def race(x=X, **options):
     parts = {"train": x[:600], "test": x[600:]}
-    data = {name: TensorDataset(rows, torch.zeros(len(rows)).long()) for name, rows in parts.items()}
+    data = {
+        name: TensorDataset(rows, torch.zeros(len(rows)).long()) for name, rows in parts.items()
+    }
     return ca.experiments.families(nn.Flatten(), data, CONCEPTS, **SMALL | options)
 
 
@@ -41,7 +43,9 @@ def test_planted_things_are_found_better_than_by_random_rows(run):
 
 def test_a_score_is_the_best_training_atoms_held_out_correlation(run):
     def correlations(sae, part):
-        return torch.cat([PRESENT[part], sae.encode(X[part])], 1).T.corrcoef()[12:, :12].nan_to_num()
+        return (
+            torch.cat([PRESENT[part], sae.encode(X[part])], 1).T.corrcoef()[12:, :12].nan_to_num()
+        )
 
     scores = []
     for seed in range(3):
