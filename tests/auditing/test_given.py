@@ -155,7 +155,7 @@ def test_images_need_their_model(marked):
 
 
 def taught(folder, texts, to):
-    """The language model in `folder`, after a few steps on `texts`, so that it has a loss to lose."""
+    """The model in `folder`, after a few steps on `texts`, so that zeroing rows costs it."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder).eval()
     ids, optimiser = (

@@ -45,7 +45,8 @@ def saved(family, folder, n=12):
         return model, (x, wolf), table, {}
     draw = np.random.default_rng(0)
     words = [
-        [2 + y, *draw.integers(5, 11, 3)] + [4] * s for y, s in zip(wolf.tolist(), snow.tolist())
+        [2 + y, *draw.integers(5, 11, 3)] + [4] * s
+        for y, s in zip(wolf.tolist(), snow.tolist(), strict=True)
     ]
     data = [(" ".join(map(str, text)), y) for text, y in zip(words, wolf.tolist(), strict=True)]
     return model, data, table, {"transform": ids}
