@@ -47,7 +47,8 @@ _FIRST_OUTPUTS = {
     "gpu": "{experiments}.csv",
 }
 OUTPUTS = _FIRST_OUTPUTS | {
-    "audit": _FIRST_OUTPUTS["audit"] + " {spaces}-atoms.csv",
+    "audit": _FIRST_OUTPUTS["audit"]
+    + " {spaces}-atoms.csv {spaces}-contributions.csv used.csv groups.csv",
     "bias": _FIRST_OUTPUTS["bias"] + " encoded.csv used.csv",
     "families": "families.csv trials.csv",
 }

@@ -141,7 +141,7 @@ def _advice(model: str, cells: pd.DataFrame) -> tuple[str, str]:
     if best is None:
         return f"For {model}, no setting is recommended.", "None found a concept with every seed."
     size = f"{best.n_atoms:,.0f} atoms and k = {best.k:.0f}"
-    size += f", by the {best.recipe} recipe" * (cells.recipe != "default").any()
+    size += f", by the {best.recipe} recipe" * any(cells.recipe != "default")
     return (
         f"For {model}, we recommend {FAMILY_NAMES[best.kind]} with {size}.",
         f"It finds the most concepts, {best.found:.3g} on average, where {best.encoded:g} of "
