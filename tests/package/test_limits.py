@@ -29,7 +29,7 @@ def test_too_many_atoms_to_align(memory):
 def test_an_audit_that_could_not_be_scored_extracts_nothing(memory, tmp_path):
     memory(1e9)
     options = {"component": "mlp", "expansion": 1e6, "cache": tmp_path}
-    with pytest.raises(ca.InputError, match=r"1,797 images needs about 690\.0 GB.*Lower expansion"):
+    with pytest.raises(ca.InputError, match=r"1,797 samples needs about 92\.2 GB.*Lower expansion"):
         ca.audit(ca.digit_network(), ca.digits(), **options)
     assert not list(tmp_path.iterdir())
 
