@@ -157,7 +157,7 @@ def study_tables(study: MarkedPhotos, bench: Bench) -> dict[str, pd.DataFrame]:
 
     records = {
         "effects": effect_draws(study, seeds(400, 40)),
-        "tcav": tcav_draws(study, seeds(6, 3)),
+        "tcav": tcav_draws(study, seeds(12, 3)),
         "erasing": erasing_draws(study, seeds(20, 2)),
         "verdict_runs": runs(_verdicts),
         "erasing_runs": runs(_erasures),
