@@ -119,13 +119,10 @@ def _audited(study: Study, plan: Plan, l1: float, timed: Stopwatch) -> Audit:
 
 # %% ../../nbs/7_auditing/701_audit.ipynb #0c73a64f
 def _run(model: Any, data: Any, dictionary: Any, plan: Plan, l1: float, nulls: bool) -> Audit:
-    notes, timed = list[str](), Stopwatch()
-    with noting(notes):
-        plan = replace(plan, dictionaries=open_dictionaries(dictionary))
-        study = stored_study(data, plan) if model is None else model_study(model, data, plan, timed)
-        result = _audited(study, plan, l1, timed)
-    setting = result.setting | {"metric_nulls": nulls}
-    return replace(result, setting=setting, notes=notes + result.notes)
+    plan, timed = replace(plan, dictionaries=open_dictionaries(dictionary)), Stopwatch()
+    study = stored_study(data, plan) if model is None else model_study(model, data, plan, timed)
+    result = _audited(study, plan, l1, timed)
+    return replace(result, setting=result.setting | {"metric_nulls": nulls})
 
 # %% ../../nbs/7_auditing/701_audit.ipynb #38a19e9c
 def audit(
@@ -185,4 +182,6 @@ def audit(
     plan = Plan(
         asked, request, Training(kind, expansion, k, steps), {}, vocabulary, used, device, cache
     )
-    return _run(model, data, dictionary, plan, l1, metric_nulls)
+    with noting(notes := list[str]()):
+        result = _run(model, data, dictionary, plan, l1, metric_nulls)
+    return replace(result, notes=notes + result.notes)

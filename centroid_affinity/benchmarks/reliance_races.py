@@ -157,6 +157,7 @@ def study_tables(study: MarkedPhotos, bench: Bench) -> dict[str, pd.DataFrame]:
 
     records = {
         "effects": effect_draws(study, seeds(400, 40)),
+        "larger": effect_draws(study, seeds(400, 10), times=4),
         "tcav": tcav_draws(study, seeds(12, 3)),
         "erasing": erasing_draws(study, seeds(20, 2)),
         "verdict_runs": runs(_verdicts),
@@ -206,6 +207,8 @@ def _reliance_lines(tables: dict[str, pd.DataFrame], size: str) -> Iterator[Line
     runs, draws = dict(iter(tables["verdict_runs"].groupby("method"))), tables["tcav"]
     ours, work = _times(runs["ours"]), f"reliance at a middle layer: {size}"
     check = _accuracy_of_effects(tables["effects"], runs["ours"])
+    errors = tables["larger"].error / tables["larger"].truth.abs().max()
+    check += f"; with draws four times as large, {(errors < 0.15).mean():.2%} are under 15%"
     yield table_line(Race(ours, _times(runs["pass"])), work, "one forward pass", None, check)
     if "TCAV" in runs:
         check = (

@@ -34,10 +34,10 @@ __all__ = []
 Record = dict[str, Any]
 
 
-def _sample(study: MarkedPhotos, seed: int) -> tuple[Tensor, Tensor, Tensor]:
+def _sample(study: MarkedPhotos, seed: int, times: int = 1) -> tuple[Tensor, Tensor, Tensor]:
     """The rows, labels and marks of one draw of the audit's data."""
     draw, pool = generator(seed), study.test
-    chosen = torch.randint(len(pool.labels), study.fit.labels.shape, generator=draw)
+    chosen = torch.randint(len(pool.labels), (times * len(study.fit.labels),), generator=draw)
     marks = draw_marks(pool.labels[chosen], AGREEMENT, draw)
     return pool.rows(chosen, marks), pool.labels[chosen], marks
 
@@ -56,11 +56,11 @@ def against_truth(table: Any, towards_one: Any, truth: Tensor) -> Iterator[Recor
         } | ({"through_error": abs(line.through - own)} if "through" in table else {})
 
 
-def effect_draws(study: MarkedPhotos, seeds: range) -> Iterator[Record]:
-    """Each head's and mark's effect in `study`, on a draw for each of the `seeds`."""
+def effect_draws(study: MarkedPhotos, seeds: range, times: int = 1) -> Iterator[Record]:
+    """Each head's and mark's effect, on a draw `times` the size of `study` for all `seeds`."""
     truths = {name: true_effects(study.test, head) for name, head in study.heads.items()}
     for seed in seeds:
-        rows, labels, marks = _sample(study, seed)
+        rows, labels, marks = _sample(study, seed, times)
         fit = adjust(marks.numpy(), labels.numpy(), MARKS)
         for name, head in study.heads.items():
             logits = head(rows).numpy()
