@@ -326,7 +326,7 @@ def _figure(result: Audit) -> Html:
 
 # %% ../../nbs/7_auditing/705_audit_page.ipynb #025e1177
 def audit_page(result: Audit, *, heat_maps: bool = True) -> Html:
-    """The whole page for `result`. `heat_maps` runs the model again on the images that it shows."""
+    """The whole page for `result`. `heat_maps` runs the model again on a few images."""
     template = _NULLS if result.setting["metric_nulls"] else _SCORES
     alignment, usage = _table(template, result, _PUBLISHED), result.usage
     data, noun = result.extraction.data if result.extraction else None, result.setting["noun"]

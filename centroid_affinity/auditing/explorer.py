@@ -211,7 +211,9 @@ def _add_heat(
         elif job and exhibit.grid and exhibit.rows.source["space"] in RERUN_SPACES:
             sources[number] = exhibit.rows.source
     wanting = queue[queue.space.isin(sources)]
-    again = wanting.head(_MOST_RERUN)
+    # A second pass over all that are shown would add half of extraction's time, for a hint.
+    most = max(64, len(exhibits[0].samples) // 40)
+    again = wanting[wanting["sample"].isin(wanting["sample"].unique()[:most])].head(_MOST_RERUN)
     parts = dict(iter(again.groupby("space")))
     if job and parts:
         samples = sorted(set(again["sample"]))
@@ -308,7 +310,7 @@ def audit_explorer(result: Audit, *, heat_maps: bool = True) -> Html:
     """Every atom and concept of `result`, to search and sort, with examples. It is at most 23 MB.
 
     Where each image is one row, or its patches were thinned, `heat_maps` runs the model again on
-    the images that are shown. Other heat comes from the stored rows.
+    a fortieth of the images, and 64 at least. Other heat comes from the stored rows.
     """
     data, left_out = _content(result, heat_maps, Room(_MOST_BYTES - _MARKUP_BYTES))
     return render(

@@ -128,20 +128,22 @@ def _comparison(spaces: _Spaces, table: pd.DataFrame, noun: str) -> list[_Findin
     first, *others = spaces
     if table.empty or not any(space.concepts.encoded.any() for space in spaces.values()):
         return []
-    findings, atoms = [], "the atoms of the {}" if are_spaces(spaces) else "the atoms of {}"
+    findings, the = [], "the " * are_spaces(spaces)
     for name in others:
         line = table.loc[name, first, "cone_correlation"]
         if math.isnan(line.difference):
             continue
-        how = "better than" if line.difference > 0 else "less well than"
-        how = how if line.differs else "about as well as"
-        claim = f"{atoms.format(name)} follow the concepts {how} {atoms.format(first)}."
+        how = "better" if line.difference > 0 else "less well"
+        ours, theirs = f"atoms of {the}{name}", f"those of {the}{first}"
+        claim = f"The {ours} follow the concepts {how} than {theirs}."
+        if not line.differs:
+            claim = f"These {noun}s show no difference between the {ours} and {theirs}."
         figures = (
             f"A few atoms correlate with a concept at {line['first']:z.2f} against "
             f"{line['second']:z.2f} on average. The difference lies between {line.low:+z.3f} and "
             f"{line.high:+z.3f}, allowing for the luck of the held-out {noun}s but not of training."
         )
-        findings.append(("T" + claim[1:], figures))
+        findings.append((claim, figures))
     return findings
 
 # %% ../../nbs/7_auditing/704_findings.ipynb #1d94fdd2

@@ -376,3 +376,15 @@ def test_atoms_and_concepts_beyond_the_limit_are_counted(small, opened, monkeypa
     missing = min(set(range(3000)) - {atom["atom"] for atom in atoms_of(listed)})
     page = opened(result, f"#space={name}&atom={missing}")
     expect(page.locator(".panel")).to_contain_text("left out to keep the page small")
+
+
+def test_the_model_runs_again_on_few_images_and_the_page_counts_the_rest(monkeypatch):
+    result = ca.audit(
+        ca.digit_network(), ca.digits(), component="stem.1", spaces="activations", k=4, steps=20
+    )
+    asked, read = [], type(result.extraction).read
+    monkeypatch.setattr(
+        type(result.extraction), "read", lambda job, some: asked.extend(some) or read(job, some)
+    )
+    page = ca.pages.audit_explorer(result).markup
+    assert len(asked) == 64 and "examples&#39; heat" in page

@@ -63,7 +63,7 @@ def test_each_dictionary_gets_its_own_rows_and_the_verdicts_of_calibrate(several
 def test_a_dictionary_does_not_differ_from_itself(features, marked, saes):
     twins = {"one": saes["<good>"], "other": saes["<good>"]}
     result = ca.audit(None, features, marked[2], twins)
-    assert not result.differences.differs.any() and "about as well as" in repr(result)
+    assert not result.differences.differs.any() and "show no difference" in repr(result)
 
 
 def test_names_stay_text_and_files_stay_in_the_folder(several, tmp_path):
