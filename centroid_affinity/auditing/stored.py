@@ -133,7 +133,7 @@ def stored_targets(stored: Stored, given: Any, asked: Concepts) -> tuple[Targets
     """The concepts of the `stored` rows, which were `given` so, and the facts of the study."""
     if isinstance(asked.given, Tensor | np.ndarray):
         asked = replace(asked, given=_as_table(asked.given, _in_given_order(stored, given)))
-    if asked.have_places or getattr(getattr(asked.given, "index", None), "nlevels", 1) > 1:
+    if asked.have_places:
         raise InputError(
             "Concepts by patch or token need the model and its data. On stored rows, use locate "
             "and calibrate."
