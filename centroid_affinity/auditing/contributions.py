@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .decisions import blank_head, judged_samples
+from .decisions import judged_samples, pilot_head
 from .dictionary_places import measured_place, recorded_rows, request_for
 from .hooks import place_of, shifting
 from .reliance_table import spread, with_probe
@@ -138,8 +138,7 @@ def _opened(
     measured_place(job, rows, dictionary.atoms.shape[1])
     head, samples = None, job.data.samples
     if job.why_no_logits() and has_classes(samples):
-        width = job.derive(spaces="embedding").pilot[0].values.shape[1]
-        head = blank_head(width, len(samples.classes))
+        head = pilot_head(job)
     job = job.derive(spaces=SPACES, head=head, target=how["target"])
     return job if head is None else with_probe(job)
 

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 __all__ = []
 
 # %% ../../nbs/7_auditing/743_decisions.ipynb #040db581
-def blank_head(width: int, n_classes: int) -> nn.Linear:
+def _blank_head(width: int, n_classes: int) -> nn.Linear:
     """A linear head whose logits are all too low to win."""
     with own_modes(grad=False):
         head: nn.Linear = nn.utils.skip_init(nn.Linear, width, n_classes).requires_grad_(False)
@@ -40,13 +40,19 @@ def blank_head(width: int, n_classes: int) -> nn.Linear:
     return head
 
 
+def pilot_head(job: Extraction) -> nn.Linear:
+    """A blank head of the right size for `job`, to check a request before a probe is fitted."""
+    width = job.derive(spaces="embedding").pilot[0].values.shape[1]
+    return _blank_head(width, len(job.data.samples.classes))
+
+
 def fit_head(embedding: Rows) -> nn.Linear:
     """A probe on the training rows of an `embedding`, with a logit for each class of the data."""
     samples, train = embedding.sample_table, embedding.split("train")
     assert samples is not None
     train = train[train.labels >= 0]
     seen, (weights, bias) = probe_weights(train, samples.class_places()[train.sample])
-    head = blank_head(embedding.width, len(samples.classes))
+    head = _blank_head(embedding.width, len(samples.classes))
     head.weight[seen], head.bias[seen] = torch.tensor(weights.T).float(), torch.tensor(bias).float()
     return head
 

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from centroid_affinity.auditing.decisions import (
     TOO_FEW,
     Evidence,
-    blank_head,
     fit_head,
     judged_samples,
+    pilot_head,
     verdicts,
 )
 from .subject import Concepts, has_classes, subject_of
@@ -108,8 +108,7 @@ def _opened(model: Any, data: Any, request: Request, device: Device) -> Extracti
         )
     head, choice = None, request.choice
     if job.why_no_logits():
-        width = job.derive(spaces="embedding").pilot[0].values.shape[1]
-        head = blank_head(width, len(job.data.samples.classes))
+        head = pilot_head(job)
     if not job.reader.sites[0].name:
         return job.derive(spaces="logits", head=head)
     choice = replace(choice, tokens=None) if job.inputs.texts else replace(choice, tokens="flat")
