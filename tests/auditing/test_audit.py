@@ -239,3 +239,17 @@ def test_real_photographs(data_folder, tmp_path):
     assert metrics["setting"]["component"] == "encoder.layer.11.mlp"
     for space in ("activations", "centroids"):
         assert metrics[space]["encoded"] == 3 and metrics[space]["cbm_accuracy"] > 0.9
+
+
+def test_a_vocabulary_gives_names_and_leaves_the_concepts(model, folder, tiny_clip):
+    options = {"word_model": tiny_clip, "spaces": "activations", "tokens": "mean", "steps": 20}
+    result = ca.audit(model, folder, TABLE, vocabulary=["red", "null"], **options)
+    assert set(result["activations"].atoms.name.dropna()) <= {"red", "null"}
+    assert list(result["activations"].concepts.index) == HOSTILE
+
+
+def test_the_metrics_nulls_are_on_the_page_only_when_asked_for(result, model, folder):
+    asked = ca.audit(model, folder, TABLE, spaces="activations", steps=20, metric_nulls=True)
+    for audited, has_nulls in ((asked, True), (result, False)):
+        assert ("calibration" in audited.to_dict()["activations"]) == has_nulls
+        assert ("median of 19 draws" in ca.pages.audit_page(audited).markup) == has_nulls
