@@ -27,7 +27,7 @@ setup(
     package_dir={REPORTS: "nbs/9_reports"},
     package_data={
         "centroid_affinity": ["py.typed"],
-        "centroid_affinity.assets": ["*.css", "*.html", "*.js"],
+        "centroid_affinity.assets": ["*.css", "*.html", "*.js", "*.txt"],
         REPORTS: ["*.ipynb"],
     },
 )

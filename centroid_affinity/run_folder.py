@@ -51,6 +51,7 @@ OUTPUTS = _FIRST_OUTPUTS | {
     + " {spaces}-atoms.csv {spaces}-contributions.csv used.csv groups.csv",
     "bias": _FIRST_OUTPUTS["bias"] + " encoded.csv used.csv",
     "families": "families.csv trials.csv",
+    "gpu": "polygons.csv mnist.csv dino.csv circuit.csv cones.csv bottlenecks.csv vote.csv",
 }
 
 

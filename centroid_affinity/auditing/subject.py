@@ -35,6 +35,7 @@ from ..data.cub import cub_concepts
 from ..data.joining import Targets, join_samples
 from ..data.marks import is_located
 from ..data.sources import Data
+from ..data.votes import majority, yes_shares
 from ..features.extraction import Extraction, Request
 from ..features.located import located_targets
 from ..features.words import DEFAULT_MODEL, score_words
@@ -129,6 +130,7 @@ class Concepts:
     key: str | None = None
     columns: Sequence[str] | None = None
     word_model: PathLike = DEFAULT_MODEL
+    vote: bool = False
 
     @property
     def are_words(self) -> bool:
@@ -178,6 +180,14 @@ def _joined(job: Extraction, asked: Concepts, cache: PathLike | None) -> tuple[T
         asked = Concepts(word_scores(job, asked.given, asked.word_model, cache))
     return located_targets(asked.given, job, asked.key, asked.columns) or asked.joined(job.data)
 
+
+def _voted(targets: Targets, origin: str, samples: Samples, train: Tensor) -> tuple[Targets, str]:
+    """Each class's concepts, by the majority of its training samples."""
+    voters = train.nonzero()[:, 0]
+    table = majority(yes_shares(targets, samples, voters), 0.5, None)
+    kept = f"the classes' vote kept {table.shape[1]:,} of {len(targets.names):,}"
+    return join_samples(table, samples, voters), f"{origin}; {kept}"
+
 # %% ../../nbs/7_auditing/702_subject.ipynb #25780153
 _WIDEST = 8192
 
@@ -225,7 +235,10 @@ def subject_of(
     notes = list[str]()
     with noting(notes):
         usable = usable_samples(job.data.samples, job.data.noun, needs_classes)
-        targets, facts = settled(job.data, usable, *_joined(job, concepts, cache))
+        joined = _joined(job, concepts, cache)
+        if concepts.vote:
+            joined = _voted(*joined, job.data.samples, usable[0])
+        targets, facts = settled(job.data, usable, *joined)
     setting = {"model": job.backbone.name, **facts, "precision": job.precision}
     return Subject(job, targets, setting, notes, cache)
 

@@ -55,7 +55,7 @@ from ..core.rows import Rows
 from ..data.joining import Targets
 from ..data.marks import is_located
 from ..dictionaries.families import FAMILIES, fit_sae, sae_size
-from ..dictionaries.recipes import RECIPES, recipe_option
+from ..dictionaries.recipes import recipe_named, recipe_option
 from ..features.extraction import Request
 from ..features.store import Features
 from ..features.tokens import TokenChoice
@@ -83,7 +83,7 @@ class Cell:
     recipe: str = "default"
 
     def __post_init__(self) -> None:
-        check_choice("recipe", self.recipe, RECIPES)
+        recipe_named(self.recipe)
         check_choice("kind", self.kind, FAMILIES)
         check_number("expansion", self.expansion)
         for name, least in (("k", 1), ("steps", 0), ("seed", 0)):

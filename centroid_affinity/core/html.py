@@ -96,7 +96,8 @@ _CLAIMS = """
 <div class="scroll"><table><thead><tr><th class="text">The paper's claim</th>
 <th class="text">Measured here</th><th class="text">Holds?</th></tr></thead><tbody>
 {% for claim, measured, verdict in rows %}
-<tr><td class="text">{{ claim }}</td><td class="text">{{ measured }}</td><td class="text">
+<tr><td class="text">{{ claim }}</td><td class="text">
+{% for line in measured.splitlines() %}<div>{{ line }}</div>{% endfor %}</td><td class="text">
 <b class="{{ verdict.split()[0] }}">{{ verdict }}</b></td></tr>
 {% endfor %}
 </tbody></table></div>
@@ -132,7 +133,7 @@ def claims(rows: Iterable[tuple[str, str, bool | str | None]]) -> Html:
 
     A verdict in words, such as "only under the plain recipe", is shown as it is.
     """
-    said = {None: "unclear", True: "yes", False: "no"}
+    said = {None: "cannot tell", True: "yes", False: "no"}
     words = [(*row[:2], row[2] if isinstance(row[2], str) else said[row[2]]) for row in rows]
     return render(_CLAIMS, rows=words)
 

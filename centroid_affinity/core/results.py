@@ -81,9 +81,6 @@ class ResultCache:
         return self._known[key]
 
 # %% ../../nbs/0_core/006_results.ipynb #f0408326
-MARGIN = 0.02
-
-
 def listed(parts: list[str]) -> str:
     """The parts as "a, b and c"."""
     return " and ".join([", ".join(parts[:-1]), parts[-1]] if len(parts) > 2 else parts)
@@ -98,14 +95,9 @@ def together(phrases: Mapping[str, str]) -> str:
         return next(iter(groups))
     return ", and ".join(f"{phrase} on {listed(cases)}" for phrase, cases in groups.items())
 
-
-def by_gap(gap: float, better: str, same: str, worse: str) -> str:
-    """The phrase that fits a difference."""
-    return better if gap > MARGIN else worse if gap < -MARGIN else same
-
 # %% ../../nbs/0_core/006_results.ipynb #90b752c2
 class Claim(NamedTuple):
-    """A paper's claim, what was measured, and whether it held. `None` is unclear.
+    """A paper's claim, what was measured, and whether it held. `None` if we cannot tell.
 
     A claim that holds under some condition alone has words in place of `True` or `False`.
     """
@@ -118,7 +110,7 @@ class Claim(NamedTuple):
 def judge(text: str, measured: str, *, holds: object, fails: object = None) -> Claim:
     """The claim `text`, judged by two conditions, with the figures that were `measured`.
 
-    `fails` is "not `holds`" by default, which leaves nothing unclear. If both are met, it fails.
+    `fails` is "not `holds`" by default, which leaves no doubt. If both are met, it fails.
     """
     if not holds if fails is None else fails:
         return Claim(text, measured, False)
@@ -172,9 +164,9 @@ def across_recipes(claims: Mapping[str, Claim]) -> Claim:
     first, *others = claims.values()
     if not others:
         return first
-    measured = " ".join(f"{name.capitalize()} recipe: {c.measured}" for name, c in claims.items())
+    measured = "\n".join(f"{name.capitalize()} recipe: {c.measured}" for name, c in claims.items())
     verdicts = {claim.holds for claim in claims.values()}
     if len(verdicts) == 1 or None in verdicts:
         return Claim(first.text, measured, first.holds if len(verdicts) == 1 else None)
     holding = listed([name for name, claim in claims.items() if claim.holds])
-    return Claim(first.text, measured, f"only under the {holding} recipe")
+    return Claim(first.text, measured, f"only under the {holding} recipe" + "s" * (" " in holding))

@@ -8,10 +8,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 
 from ..core.errors import InputError, InputTypeError, check_count, check_number
-from ..core.rows import Rows, by_label, samples_of
-from .joining import join_stored
+from ..core.rows import Rows, Samples, by_label, samples_of
+from .joining import Targets, join_stored
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -55,6 +56,18 @@ def _certain(table: pd.DataFrame, certainty: pd.DataFrame, minimum: float) -> pd
         raise InputError("certainty must be a DataFrame with the rows and columns of concepts.")
     return table.where(certainty >= check_number("min_certainty", minimum, zero=True))
 
+
+def yes_shares(
+    targets: Targets, samples: Samples, voters: Tensor, present_at: float = 0.5
+) -> pd.DataFrame:
+    """For each class, the share of its `voters` whose `targets` reach `present_at`."""
+    import pandas as pd
+
+    values, labels = targets.of(voters), torch.tensor(samples.labels)[voters]
+    votes = (values >= present_at).double().where(~values.isnan(), values)
+    shares = pd.DataFrame(votes.numpy(), columns=targets.names).groupby(labels.numpy()).mean()
+    return shares.rename(index=by_label(samples.classes))
+
 # %% ../../nbs/2_data/224_votes.ipynb #ce05d34d
 def vote_concepts(
     x: Rows,
@@ -89,9 +102,5 @@ def vote_concepts(
     if not len(voters):
         raise InputError("x has no labelled training samples, and only those vote.")
     targets = join_stored(concepts, x, samples, voters)
-    values, labels = targets.of(voters), torch.tensor(samples.labels)[voters]
-    votes = (
-        (values >= check_number("present_at", present_at)).double().where(~values.isnan(), values)
-    )
-    shares = pd.DataFrame(votes.numpy(), columns=targets.names).groupby(labels.numpy()).mean()
-    return majority(shares.rename(index=by_label(samples.classes)), threshold, min_classes)
+    shares = yes_shares(targets, samples, voters, check_number("present_at", present_at))
+    return majority(shares, threshold, min_classes)

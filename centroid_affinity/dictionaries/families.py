@@ -278,7 +278,7 @@ def fit_sae(
 
     `recipe="plain"` trains as the centroid paper's authors do: two `nn.Linear` layers on the rows
     as they are, in float32, by AdamW at 5e-4, for 40 passes in batches of 256. Atoms then have any
-    length, and dead ones stay dead.
+    length, and dead ones stay dead. A mixture has a name such as "plain+revive".
 
     With `out`, training keeps a checkpoint in that folder, resumes from it, and saves the result
     there. A folder with another dictionary, or another run's checkpoint, is refused unless

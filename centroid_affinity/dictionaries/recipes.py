@@ -5,6 +5,7 @@
 # %% ../../nbs/4_dictionaries/441_recipes.ipynb #9ba4af30
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, is_dataclass, replace
 from typing import Any
@@ -28,12 +29,21 @@ class Recipe:
 
 RECIPES = {"default": Recipe(), "plain": Recipe(False, False, False, False, False)}
 
+
+def recipe_named(name: str) -> Recipe:
+    """The recipe with this `name`, such as "plain" or "plain+standardise+revive"."""
+    base, *changes = re.split(r"\s*([+-])\s*", name) if isinstance(name, str) else [name]
+    check_choice("recipe", base, RECIPES)
+    switches = dict(zip(changes[1::2], changes[::2], strict=True))
+    for ingredient in switches:
+        check_choice("ingredient of a recipe", ingredient, asdict(Recipe()))
+    return replace(RECIPES[base], **{key: sign == "+" for key, sign in switches.items()})
+
 # %% ../../nbs/4_dictionaries/441_recipes.ipynb #c96985cf
 def recipe_settings(recipe: str | Recipe, required: Iterable[str]) -> dict[str, Any]:
     """The settings that record `recipe`, with the `required` ingredients. The default has none."""
     if isinstance(recipe, str) or not is_dataclass(recipe):
-        check_choice("recipe", recipe, RECIPES)
-        recipe = RECIPES[recipe]
+        recipe = recipe_named(recipe)
     recipe = replace(recipe, **dict.fromkeys(required, True))
     return {} if recipe == Recipe() else {"recipe": asdict(recipe)}
 
@@ -49,5 +59,5 @@ def checked_recipes(recipes: str | Iterable[str]) -> list[str]:
     if not names:
         raise InputError("recipes is empty. Give 'default', 'plain' or both.")
     for name in names:
-        check_choice("recipe", name, RECIPES)
-    return [name for name in RECIPES if name in names]
+        recipe_named(name)
+    return list(dict.fromkeys([*(name for name in RECIPES if name in names), *names]))

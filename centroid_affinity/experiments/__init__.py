@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BiasResult', 'BottlenecksResult', 'CircuitResult', 'ConesResult', 'DinoResult', 'MnistResult', 'PolygonsResult',
            'bias', 'bottlenecks', 'circuit', 'code_overlap', 'cones', 'dino', 'mnist', 'polygons', 'FamiliesResult',
-           'families']
+           'families', 'fine_tune', 'word_list']
 
 # %% ../../nbs/8_experiments/800_experiments.ipynb #c4bafde7
 from .bias_experiment import BiasResult, bias
@@ -14,15 +14,17 @@ from .circuit_experiment import CircuitResult, circuit
 from .cones_experiment import ConesResult, cones
 from .dino_experiment import DinoResult, dino
 from .families_experiment import FamiliesResult, families
+from .fine_tuning import fine_tune
 from .mnist_experiment import MnistResult, mnist
 from .overlap import code_overlap
 from .polygon_experiment import PolygonsResult, polygons
+from ..features.words import word_list
 
 # %% ../../nbs/8_experiments/800_experiments.ipynb #0945eb08
 # fmt: off
 _all_ = [
     "BiasResult", "BottlenecksResult", "CircuitResult", "ConesResult", "DinoResult", "MnistResult",
     "PolygonsResult", "bias", "bottlenecks", "circuit", "code_overlap", "cones", "dino", "mnist",
-    "polygons", "FamiliesResult", "families",
+    "polygons", "FamiliesResult", "families", "fine_tune", "word_list",
 ]
 # fmt: on

@@ -51,7 +51,7 @@ def spread_layers(model: nn.Module) -> list[str] | None:
 def recommend(table: pd.DataFrame) -> pd.Series | None:
     """The recommended setting's means over seeds, if any setting finds a concept."""
     tried = table[table.study.isin(["family", "sparsity", "expansion"])]
-    if "found" not in tried:  # every cell failed
+    if "found" not in tried:  # every cell failed, or there were no nulls
         return None
     # A seed that failed has found nothing.
     setting = [tried[name] for name in ("kind", "expansion", "sparsity", "recipe")]
@@ -74,6 +74,11 @@ class Grids:
     steps: int | None
     seeds: Sequence[int]
     recipes: Sequence[str]
+    paper_only: bool
+
+    @property
+    def spaces(self) -> list[str]:
+        return ["activations"] if self.paper_only else ["activations", "centroids"]
 
     def cells(self, site: tuple[str | None, str], **change: object) -> list[Cell]:
         default = {"component": site[0], "space": site[1], "sparsity": 0.005, "steps": self.steps}
@@ -83,14 +88,14 @@ class Grids:
         self, site: tuple[str | None, str], layers: Sequence[str | None]
     ) -> dict[str, tuple[list[Cell], str]]:
         """Each study's cells, and the nulls that they are held against."""
-        spaces = ["activations", "centroids"]
+        every, codes = ("none", "none") if self.paper_only else ("all", "codes")
         return {
-            "default": (self.cells(site), "all"),
+            "default": (self.cells(site), every),
             "sanity": (self.cells(site, kind="topk", steps=[self.steps, 0]), "none"),
-            "family": (self.cells(site, kind=self.kinds), "codes"),
-            "sparsity": (self.cells(site, sparsity=self.sparsities), "codes"),
-            "expansion": (self.cells(site, expansion=self.expansions), "codes"),
-            "layer": (self.cells(site, component=layers, space=spaces), "none"),
+            "family": (self.cells(site, kind=self.kinds), codes),
+            "sparsity": (self.cells(site, sparsity=self.sparsities), codes),
+            "expansion": (self.cells(site, expansion=self.expansions), codes),
+            "layer": (self.cells(site, component=layers, space=self.spaces), "none"),
         }
 
 # %% ../../nbs/8_experiments/850_cones_experiment.ipynb #ee3b990e
@@ -157,9 +162,9 @@ class ConesResult(Result):
         return f"ConesResult({len(self.table)} cells, for {', '.join(self.models)})"
 
 # %% ../../nbs/8_experiments/850_cones_experiment.ipynb #a6bd6592
-def _request(backbone: Backbone, components: Any, **options: Any) -> Request:
+def _request(backbone: Backbone, components: Any, spaces: list[str], **options: Any) -> Request:
     # Only a known architecture tells us which of its outputs are the pooled features.
-    spaces = ["activations", "centroids"] + ["embedding"] * bool(library_of(backbone.model))
+    spaces = spaces + ["embedding"] * bool(library_of(backbone.model))
     return Request(components or spread_layers(backbone.model), spaces, **options)
 
 
@@ -198,6 +203,7 @@ def cones(
     *,
     key: str | None = None,
     columns: Sequence[str] | None = None,
+    vote: bool = False,
     components: str | Sequence[str] | None = None,
     kinds: Sequence[str] = ("vanilla", "topk", "batchtopk", "jumprelu", "mp", "archetypal"),
     sparsities: Sequence[float] = (0.0012, 0.0024, 0.005, 0.012, 0.024, 0.05, 0.1),
@@ -205,6 +211,7 @@ def cones(
     steps: int | None = None,
     seeds: int = 3,
     recipes: Sequence[str] = ("default",),
+    paper_only: bool = False,
     transform: Callable[[Any], Any] | None = None,
     word_model: PathLike = DEFAULT_MODEL,
     l1: float = 0.01,
@@ -217,25 +224,31 @@ def cones(
     """Run the cones paper's studies on `models`, one or a list, with `seeds` SAEs per setting.
 
     The studies try `components`, from shallow to deep, the families in `kinds`, the shares of
-    active atoms in `sparsities`, and `expansions`. Each is trained by each of `recipes`: "default",
-    "plain" or both. `out` keeps the finished cells, so that a stopped run goes on where it was.
-    `data`, `concepts`, `key`, `columns`, `steps`, `transform`, `word_model`, `l1`, `precision`,
-    `device`, `seed` and `cache` are as in `audit`.
+    active atoms in `sparsities`, and `expansions`. Each is trained by each of `recipes`, as in
+    `fit_sae`. `paper_only` leaves out centroids and the nulls, and so the recommendation. With
+    `vote`, a class has the concepts that most of its training samples have. `out` keeps finished
+    cells, for a stopped run to go on. `data`, `concepts`, `key`, `columns`, `steps`, `transform`,
+    `word_model`, `l1`, `precision`, `device`, `seed` and `cache` are as in `audit`.
     """
     numbers = range(check_count("seed", seed, 0), seed + check_count("seeds", seeds))
-    grids = Grids(kinds, sparsities, expansions, steps, numbers, checked_recipes(recipes))
+    grids = Grids(
+        kinds, sparsities, expansions, steps, numbers, checked_recipes(recipes), paper_only
+    )
     grids.studies((None, "embedding"), [None])  # refuses a bad value now
     l1 = check_number("l1", l1, zero=True)
     backbones = [*map(open_backbone, models if isinstance(models, list | tuple) else [models])]
     if not backbones:
         raise InputError("models must hold one model or more.")
     how = {"choice": TokenChoice(seed=seed), "transform": transform, "precision": precision}
-    (first, request), *others = ((b, _request(b, components, **how)) for b in backbones)
-    asked = Concepts(concepts, key, columns, word_model)
+    (first, request), *others = (
+        (b, _request(b, components, grids.spaces, **how)) for b in backbones
+    )
+    asked = Concepts(concepts, key, columns, word_model, vote)
     subject = open_subject(first, data, asked, request, device, cache)
     with noting(subject.notes):  # the models share the first one's concepts
         jobs = [subject.job, *(Extraction(model, data, r, device) for model, r in others)]
         folder = None if out is None else make_folder(out)
         table = _studied(jobs, subject.targets, grids, l1, cache, folder)
     setting = {name: value for name, value in subject.setting.items() if name != "model"}
-    return ConesResult(table, setting | {"seeds": seeds, "l1": l1}, subject.notes)
+    setting |= {"seeds": seeds, "l1": l1, "paper_only": paper_only}
+    return ConesResult(table, setting, subject.notes)

@@ -13,10 +13,9 @@ from ..cones.nulls import NULLS
 from ..core.errors import check_choice
 from ..core.html import Html, claims, figure, heading
 from centroid_affinity.core.results import (
-    MARGIN,
     Claim,
+    Gap,
     across_recipes,
-    by_gap,
     gap_over_seeds,
     judge_gaps,
     listed,
@@ -107,28 +106,32 @@ def cone_claims(study: ConesResult) -> list[Claim]:
         for same in zip(*judged, strict=True)
     ]
 
-# %% ../../nbs/8_experiments/851_cones_page.ipynb #018cc244
+# %% ../../nbs/8_experiments/851_cones_page.ipynb #8231a475
+def _space_gap(cells: pd.DataFrame) -> Gap:
+    by_space = (cells[cells.space == space] for space in ("centroids", "activations"))
+    return gap_over_seeds(*(part.cone_correlation for part in by_space))
+
+
+def _phrase(gap: Gap) -> str:
+    clear = "better than" if gap.low > 0 else "less well than" if gap.high < 0 else None
+    return f"{clear or 'not clearly better or worse than'} SAEs on activations"
+
+
 def space_finding(study: ConesResult) -> list[tuple[str, str]]:
     """Which space's atoms follow the labels better, at each model's last layer and over all."""
-    cells, layer = study.under(study.recipes[0]).of("layer"), ["model", "component"]
-    in_order = cells.set_index(layer).index.unique()  # two models may share their layers' names
-    means = cells.pivot_table("cone_correlation", layer, "space").reindex(in_order).dropna()
-    if means.shape[1] < 2 or means.empty:
+    layers = study.under(study.recipes[0]).of("layer").groupby(["model", "component"], sort=False)
+    gaps = {layer: _space_gap(cells) for layer, cells in layers if cells.space.nunique() == 2}
+    if not gaps:
         return []
-    last, gaps = means.groupby("model", sort=False).last(), means.centroids - means.activations
-    phrases = "better than", "about as well as", "less well than"
-    verdicts = {
-        model: by_gap(line.centroids - line.activations, *phrases) + " SAEs on activations"
-        for model, line in last.iterrows()
-    }
-    figures = [f"{x.centroids:.2f} against {x.activations:.2f} on {m}" for m, x in last.iterrows()]
-    ahead = [by_gap(gap, *phrases) for gap in gaps]
+    last = {model: gap for (model, _), gap in gaps.items()}
+    verdicts = together({model: _phrase(gap) for model, gap in last.items()})
+    figures = listed([f"{gap.text()} on {model}" for model, gap in last.items()])
+    ahead, behind = sum(g.low > 0 for g in gaps.values()), sum(g.high < 0 for g in gaps.values())
     return [
         (
-            f"At the last layer, SAEs on centroids hold the concepts {together(verdicts)}.",
-            f"The mean small cone correlates at {listed(figures)}. Of all {len(gaps)} layers, "
-            f"centroids lead by more than {MARGIN} in {ahead.count(phrases[0])}, and trail by more "
-            f"in {ahead.count(phrases[2])}.",
+            f"At the last layer, SAEs on centroids hold the concepts {verdicts}.",
+            f"Their lead in the mean small cone's correlation is {figures}. Of all {len(gaps)} "
+            f"layers, centroids clearly lead in {ahead}, and clearly trail in {behind}.",
         )
     ]
 
@@ -184,7 +187,8 @@ def cones_summary(result: ConesResult) -> Html:
         "Seeds": f"{setting['seeds']} for each setting; ± is their standard deviation",
         "Recipe": listed(result.recipes),
     }
-    advice = [_advice(*pair) for pair in result.table.groupby("model", sort=False)]
+    models = [] if setting["paper_only"] else result.table.groupby("model", sort=False)
+    advice = [_advice(*pair) for pair in models]
     title = f"Concept cones on {setting['data']}"
     return heading(title, facts, advice + space_finding(result), result.notes)
 
@@ -215,6 +219,8 @@ def cones_nulls(result: ConesResult) -> Html:
     """Metrics on directions beside the nulls, at two settings of `result`."""
     import pandas as pd
 
+    if result.setting["paper_only"]:
+        return Html("<p><small>This run drew no nulls.</small></p>")
     shown = ["coverage", "coverage_patterns", "coverage_at_5_patterns", "rho_geom"]
     ends = {"": "Trained", **{f"_{null}": null.capitalize() for null in NULLS}}
     ends["_verdict"] = "On the bottleneck, the verdict"

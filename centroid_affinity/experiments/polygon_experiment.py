@@ -316,7 +316,7 @@ def polygons(
     shapes: str | Sequence[str] = ("star", "bow_tie", "reuleaux"),
     activations: str | Sequence[str] = ("relu", "gelu"),
     *,
-    seeds: int = 2,
+    seeds: int = 3,
     width: int = 64,
     depth: int = 3,
     steps: int = 3000,

@@ -143,14 +143,15 @@ def _judged_by_interval(claim: _ClaimRule, scores: pd.DataFrame) -> Claim:
     return judge(claim.text, text, holds=holds, fails=fails)
 
 
+def _of_recipe(scores: pd.DataFrame, recipe: str) -> pd.DataFrame:
+    own = [name for name in scores if name.endswith(f"_{recipe}")]
+    return scores.assign(**{name.removesuffix(f"_{recipe}"): scores[name] for name in own})
+
+
 def _under_recipes(claim: _ClaimRule, scores: pd.DataFrame, recipes: list[str]) -> Claim:
     if not claim.is_about_saes:
         return _judged(claim, scores)
-    judged = {}
-    for recipe in recipes:
-        own = {c.removesuffix(f"_{recipe}"): scores[c] for c in scores.filter(like=f"_{recipe}")}
-        judged[recipe] = _judged_by_interval(claim, scores.assign(**own))
-    return across_recipes(judged)
+    return across_recipes({r: _judged_by_interval(claim, _of_recipe(scores, r)) for r in recipes})
 
 # %% ../../nbs/8_experiments/803_polygon_page.ipynb #8a0ec9c4
 _CLAIMS = _ON_STRUCTURE + _ON_TOOLS
@@ -190,8 +191,10 @@ def polygons_table(result: PolygonsResult) -> Html:
     """For each claim, the number of networks of each kind in `result` that meet its rule."""
     import pandas as pd
 
-    columns = {"Claim": [claim.name for claim in _CLAIMS]}
+    recipes = result.setting["recipes"]
+    lines = [(c, r) for c in _CLAIMS for r in (recipes if c.is_about_saes else recipes[:1])]
+    columns = {"Claim": [c.name + f" ({r} recipe)" * c.is_about_saes for c, r in lines]}
     for name, scores in _by_kind(result).items():
-        counts = [f"{scores.eval(claim.rule).sum()} of {len(scores)}" for claim in _CLAIMS]
+        counts = [f"{_of_recipe(scores, r).eval(c.rule).sum()} of {len(scores)}" for c, r in lines]
         columns[name[0].upper() + name[1:]] = counts
     return table(pd.DataFrame(columns))

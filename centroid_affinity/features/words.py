@@ -11,6 +11,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,7 @@ from centroid_affinity.core.errors import (
     InputError,
     InputTypeError,
     NotFoundError,
+    check_choice,
     some,
     warn,
 )
@@ -51,7 +53,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 # %% auto #0
-__all__ = ['embed_words', 'score_words']
+__all__ = ['word_list', 'embed_words', 'score_words']
 
 # %% ../../nbs/3_features/330_words.ipynb #6ab86bbe
 _BULLET = re.compile(r"^([-*•]|\d+[.)])\s+")
@@ -111,6 +113,12 @@ def read_words(words: PathLike | Iterable[str]) -> list[str]:
     if repeated := [word for word, count in counts.items() if count > 1]:
         warn(f"{Path(origin).name} repeats {some(repeated)}. Each is used once.")
     return list(counts)
+
+# %% ../../nbs/3_features/330_words.ipynb #bb403e4e
+def word_list(name: str) -> list[str]:
+    """The model-written phrases for the data with this `name`: "birds" or "imagenette"."""
+    check_choice("name", name, ["birds", "imagenette"])
+    return (files("centroid_affinity") / "assets" / f"{name}.txt").read_text("utf-8").splitlines()
 
 # %% ../../nbs/3_features/330_words.ipynb #3025bdaf
 DEFAULT_MODEL = "google/siglip-base-patch16-224"

@@ -133,9 +133,12 @@ def test_claims_follow_each_models_own_depth():
     claim = cone_claims(result)[-1]
     assert claim.holds is True and "on deep +0.200" in claim.measured
     assert "on shallow +0.300" in claim.measured and "6 are for the claim" in claim.measured
-    assert (
-        "0.90 against 0.30 on deep and 0.90 against 0.40 on shallow" in space_finding(result)[0][1]
-    )
+    verdict, figures = space_finding(result)[0]
+    assert "better than" in verdict and "+0.600 (+0.600 to +0.600) on deep and +0.500" in figures
+
+    luck = (table.space == "centroids") * table.seed.map({0: -0.6, 1: 0, 2: 0.6})
+    noisy = ConesResult(table.assign(cone_correlation=table.cone_correlation + luck), {}, [])
+    assert "not clearly" in space_finding(noisy)[0][0]
 
 
 def test_cones_by_both_recipes(subject, tmp_path):
@@ -150,6 +153,34 @@ def test_cones_by_both_recipes(subject, tmp_path):
     assert ">plain<" in ca.pages.cones_table(both, "family").markup
     assert ">plain<" in ca.pages.cones_nulls(both).markup
     assert ca.pages.cones_figures(both, "sparsity").markup.count("<figure>") == 4
+
+
+def test_the_papers_studies_alone_have_the_same_scores(subject):
+    small = {"kinds": ["topk"], "sparsities": [0.005], "expansions": [2], "steps": 20, "seeds": 1}
+    small |= {"components": ["mlp"], "recipes": ["plain+revive"]}
+    whole, alone = (ca.experiments.cones(*subject, **small, paper_only=p) for p in (False, True))
+    assert list(alone.of("family").coverage) == list(whole.of("family").coverage)
+    assert "found" not in alone.table and set(alone.table.space) == {"activations"}
+    assert "recommend" not in ca.pages.cones_summary(alone).markup
+    assert "no nulls" in ca.pages.cones_nulls(alone).markup
+
+
+def test_the_vote_gives_the_results_of_the_clean_table():
+    digits, clean = ca.digits(), ca.digit_concepts()
+    samples = ca.extract(torch.nn.Flatten(), digits, spaces="activations").samples
+    noisy = clean.iloc[samples.label].set_axis(samples.path).astype(float)
+    is_wrong = torch.rand(noisy.shape, generator=torch.Generator().manual_seed(0)) < 0.25
+    is_wrong[torch.tensor((samples.split != "train").to_numpy())] = True  # they have no vote
+    noisy = noisy.mask(is_wrong.numpy(), 1 - noisy).assign(nowhere=is_wrong[:, 0].float().numpy())
+    small = {"kinds": ["topk"], "sparsities": [0.005], "expansions": [2], "steps": 20, "seeds": 1}
+    small |= {"components": ["mlp"], "paper_only": True}
+    voted, expected, unvoted = (
+        ca.experiments.cones(ca.digit_network(), digits, table, vote=vote, **small)
+        for table, vote in ((noisy, True), (clean, False), (noisy, False))
+    )
+    pd.testing.assert_frame_equal(voted.table, expected.table)
+    assert not unvoted.table.f1.equals(expected.table.f1)
+    assert f"kept {clean.shape[1]} of {noisy.shape[1]}" in voted.setting["concepts_from"]
 
 
 def test_a_saturated_r2_is_marked(subject):

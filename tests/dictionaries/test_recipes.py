@@ -68,7 +68,7 @@ def test_each_ingredient_is_switched_alone(name, ingredient, monkeypatch):
     watch(training, "_initialise", lambda *_: "start_on_rows")
     watch(training, "revive_dead_atoms", lambda *_: "revive")
     watch(training.Trainer, "step", lambda trainer, _: type(trainer.optimizer))
-    sae = ca.fit_sae(TRAIN, k=4, steps=40, recipe=recipe)
+    sae = ca.fit_sae(TRAIN, k=4, steps=40, recipe=name + "-+"[name == "plain"] + ingredient)
     assert asdict(recipe) == {
         "standardise": bool(sae.mean.any()),
         "start_on_rows": "start_on_rows" in seen,
@@ -98,3 +98,5 @@ def test_a_run_by_one_recipe_is_not_taken_for_the_other(tmp_path):
         ca.fit_sae(TRAIN, out=tmp_path, recipe="plain", **alike)
     with pytest.raises(ca.InputError, match="Did you mean 'plain'"):
         ca.fit_sae(TRAIN, recipe="plan")
+    with pytest.raises(ca.InputError, match="Did you mean 'revive'"):
+        ca.fit_sae(TRAIN, recipe="plain+revival")

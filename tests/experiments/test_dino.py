@@ -131,7 +131,7 @@ def test_refusals(run, tiny_vit, photographs):
 
 
 @pytest.mark.parametrize(
-    ("seconds", "verdict"), [([1.0, 1.05], "yes"), ([1.2, 1.3], "no"), ([1.0, 1.3], "unclear")]
+    ("seconds", "verdict"), [([1.0, 1.05], "yes"), ([1.2, 1.3], "no"), ([1.0, 1.3], "cannot tell")]
 )
 def test_the_verdict_on_time_follows_the_timings(run, seconds, verdict):
     spaces = ["activations"] * 2 + ["centroids"] * 2

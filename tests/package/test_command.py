@@ -252,5 +252,5 @@ def test_gpu_report_at_its_small_size(tmp_path, data_folder):
     given = {"full": False, "imagenette": data_folder / "imagenette"}
     page = ca.run_report("gpu", tmp_path, given).read_text("utf-8")
     assert "tests no claim" in page
-    for name in ("polygons", "mnist", "dino", "circuit", "cones"):
+    for name in ("polygons", "mnist", "dino", "circuit", "cones", "bottlenecks", "vote"):
         assert len((tmp_path / f"{name}.csv").read_text("utf-8").splitlines()) > 1

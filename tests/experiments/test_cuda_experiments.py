@@ -1,7 +1,8 @@
-"""The comparison of the families on a GPU, against the CPU."""
+"""The experiments on a GPU, against the CPU."""
 
 import numpy as np
 import pytest
+import timm
 import torch
 
 import centroid_affinity as ca
@@ -21,3 +22,15 @@ def test_the_race_matches_the_cpu(tmp_path):
     )
     for column in ("cone_correlation", "cone_correlation_rows"):
         assert np.allclose(cpu[column], gpu[column], atol=0.02)
+
+
+def test_fine_tuning_matches_the_cpu():
+    resnet, digits = timm.create_model("test_resnet", in_chans=1), ca.digits()
+    x, y = digits["test"].tensors
+    cpu, gpu = (
+        (ca.experiments.fine_tune(resnet, digits, stages=4, device=device)(x).argmax(1) == y)
+        .float()
+        .mean()
+        for device in ("cpu", "cuda")
+    )
+    assert cpu > 0.7 and abs(cpu - gpu) < 0.05
