@@ -166,7 +166,9 @@ def across_recipes(claims: Mapping[str, Claim]) -> Claim:
         return first
     measured = "\n".join(f"{name.capitalize()} recipe: {c.measured}" for name, c in claims.items())
     verdicts = {claim.holds for claim in claims.values()}
-    if len(verdicts) == 1 or None in verdicts:
+    if not {True, False} <= verdicts:
         return Claim(first.text, measured, first.holds if len(verdicts) == 1 else None)
-    holding = listed([name for name, claim in claims.items() if claim.holds])
-    return Claim(first.text, measured, f"only under the {holding} recipe" + "s" * (" " in holding))
+    holding = [name for name, claim in claims.items() if claim.holds]
+    verdict = f"only under the {listed(holding)} recipe" + "s" * (len(holding) > 1)
+    doubted = [name for name, claim in claims.items() if claim.holds is None]
+    return Claim(first.text, measured, verdict + f", and perhaps {listed(doubted)}" * bool(doubted))

@@ -40,7 +40,7 @@ def majority(shares: pd.DataFrame, threshold: float, min_classes: int | None) ->
     if kept.empty:
         raise InputError(
             f"No concept has {threshold:.0%} of the votes in {min_classes} classes. "
-            "Lower threshold or min_classes."
+            "Lower threshold or min_classes, in vote_concepts or cub_concepts."
         )
     return kept.rename_axis("class")
 

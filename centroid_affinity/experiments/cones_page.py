@@ -49,12 +49,10 @@ def _swapped(pair: _Pair) -> _Pair:
     return lambda cells: pair(cells)[::-1]
 
 
-def _families(cells: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The lower of BatchTopK and archetypal, and the highest of the other families."""
-    means = cells.groupby("kind").coverage.mean().sort_values()
-    praised = means.index.isin(["batchtopk", "archetypal"])
-    ends = means.index[praised][:1], means.index[~praised][-1:]
-    return cells[cells.kind.isin(ends[0])], cells[cells.kind.isin(ends[1])]
+def _family(kind: str) -> _Pair:
+    """One of the two families that the paper praises, and all those that it does not."""
+    praised = ["batchtopk", "archetypal"]
+    return lambda cells: (cells[cells.kind == kind], cells[~cells.kind.isin(praised)])
 
 # %% ../../nbs/8_experiments/851_cones_page.ipynb #e20f21fe
 def _cases(claim: str, cells: pd.DataFrame, pair: _Pair, metrics: Sequence[str]) -> Claim:
@@ -82,12 +80,15 @@ def _claims_of_one_recipe(study: ConesResult) -> list[Claim]:
     layers = study.of("layer").query("space == 'activations'")
     layers = layers.assign(depth=layers.groupby(["model", "component"], sort=False).ngroup())
     sizes, wide, gains = study.of("sparsity"), study.of("expansion"), ["coverage", "r2", "f1"]
+    kinds = study.of("family")
     trained, denser, larger = _ends("trained"), _ends("k"), _ends("n_atoms")
     # fmt: off
     tests = [
-        ("Training raises ρ geom, ρ act and R²", sanity, trained, ["rho_geom", "rho_act", "r2"]),
+        ("Training raises ρ geom and R²", sanity, trained, ["rho_geom", "r2"]),
+        ("Training raises ρ act", sanity, trained, ["rho_act"]),
         ("An untrained SAE has the higher coverage", sanity, _swapped(trained), ["coverage"]),
-        ("BatchTopK and archetypal SAEs cover most", study.of("family"), _families, ["coverage"]),
+        ("BatchTopK covers more than other families", kinds, _family("batchtopk"), ["coverage"]),
+        ("Archetypal SAEs cover more than others", kinds, _family("archetypal"), ["coverage"]),
         ("Denser codes raise coverage, R² and F1", sizes, denser, gains),
         ("Denser codes lower ρ geom", sizes, _swapped(denser), ["rho_geom"]),
         ("More atoms raise coverage, R² and F1", wide, larger, gains),
@@ -130,8 +131,9 @@ def space_finding(study: ConesResult) -> list[tuple[str, str]]:
     return [
         (
             f"At the last layer, SAEs on centroids hold the concepts {verdicts}.",
-            f"Their lead in the mean small cone's correlation is {figures}. Of all {len(gaps)} "
-            f"layers, centroids clearly lead in {ahead}, and clearly trail in {behind}.",
+            f"By the {study.recipes[0]} recipe, their lead in the mean small cone's correlation is "
+            f"{figures}. Of all {len(gaps)} layers, centroids clearly lead in {ahead}, and clearly "
+            f"trail in {behind}.",
         )
     ]
 

@@ -181,7 +181,8 @@ _COLUMNS = {
 def _sae_claims(result: DinoResult) -> Iterator[Claim]:
     runs = result.to_frame()
     for claim, (tokens, score) in _COMPARED.items():
-        yield _compare(claim, runs[runs.tokens == tokens], score, *_COLUMNS[score])
+        is_claimed = (runs.k == result.setting["k"]) | (score == "probe_accuracy")
+        yield _compare(claim, runs[is_claimed & (runs.tokens == tokens)], score, *_COLUMNS[score])
     yield _sparsity_claim(result)
     yield _neighbours_claim(result)
 

@@ -16,8 +16,15 @@ from torch import Tensor, nn
 from ..auditing.subject import usable_samples
 from ..core.devices import Device, check_memory, own_modes, seeded
 from ..core.errors import InputError, check_count, check_number
+from centroid_affinity.core.files import (
+    PathLike,
+    fingerprint,
+    make_folder,
+    read_tensors,
+    write_tensors,
+)
 from ..core.rows import by_label, gathered, shuffled
-from ..features.backbones import open_backbone
+from ..features.backbones import open_backbone, weights_fingerprint
 from ..features.batching import in_runs
 from ..features.extraction import Extraction, Request
 from ..features.tokens import TokenChoice
@@ -41,7 +48,9 @@ def _frozen_outputs(frozen: nn.Module, job: Extraction, samples: list[int]) -> T
     from tqdm import tqdm
 
     def outputs(chosen: Any) -> Tensor:
-        maps: Tensor = frozen(main_tensor(job.inputs.batch(chosen), "x").to(job.device))
+        maps: Tensor = frozen(
+            main_tensor(job.inputs.batch(chosen), "x").to(job.device, torch.float32)
+        )
         return maps.cpu()
 
     work, remedy = f"Fine-tuning on {len(samples):,} images", "Use fewer images or stages."
@@ -73,12 +82,14 @@ def fine_tune(
     learning_rate: float = 1e-3,
     device: Device = None,
     seed: int = 0,
+    cache: PathLike | None = None,
 ) -> nn.Module:
     """A copy of the timm ResNet `model`, with its last `stages` trained on the classes of `data`.
 
     It makes `epochs` passes over the training images, at a `learning_rate` that peaks early, and
     has a new classifier for those classes. `model`, `data` and `device` are as in `extract`. `seed`
     draws the classifier, the batches, and the split if `data` has none: study it with the same one.
+    `cache` is a folder that keeps the trained weights, for the same call to reuse.
     """
     from timm.models import ResNet
 
@@ -97,7 +108,16 @@ def fine_tune(
         resnet: Any = copy.deepcopy(backbone.model)
         resnet.reset_classifier(len(by_label(samples.classes)))
         frozen, tail = _cut(resnet.to(job.device, torch.float32).eval(), stages)
-        x = _frozen_outputs(frozen, job, train.tolist())
-        _train(tail.train().requires_grad_(), x, samples.class_places()[train], *schedule, seed)
+        labels = samples.class_places()[train]
+        inputs = job.data.digest, job.inputs.batch(train[:2].tolist()), train, labels
+        key = fingerprint(weights_fingerprint(backbone.model), *inputs, stages, schedule, seed)
+        folder = None if cache is None else make_folder(cache)
+        if folder and (kept := next(folder.glob(f"{key}-*.safetensors"), None)):
+            tail.load_state_dict(read_tensors(kept))
+        else:
+            x = _frozen_outputs(frozen, job, train.tolist())
+            _train(tail.train().requires_grad_(), x, labels, *schedule, seed)
+            if folder:
+                write_tensors(folder, key, tail.state_dict())
     tuned: nn.Module = resnet.eval().cpu()
     return tuned

@@ -141,6 +141,18 @@ def test_claims_follow_each_models_own_depth():
     assert "not clearly" in space_finding(noisy)[0][0]
 
 
+def test_a_family_is_held_against_the_mean_of_the_others():
+    coverage = {"topk": 0.2, "jumprelu": 0.8, "batchtopk": 0.7, "archetypal": 0.4}
+    cells = pd.DataFrame(coverage.items(), columns=["kind", "coverage"])
+    cells = cells.assign(model="m", error=None, steps=1, k=1, n_atoms=1, recipe="default")
+    cells = cells.assign(space="activations", component="c")
+    studies = "sanity", "family", "sparsity", "expansion", "layer"
+    table = pd.concat([cells.assign(study=s, seed=n) for s in studies for n in range(3)])
+    claims = {claim.text.split()[0]: claim for claim in cone_claims(ConesResult(table, {}, []))}
+    assert claims["BatchTopK"].holds is True and "+0.200" in claims["BatchTopK"].measured
+    assert claims["Archetypal"].holds is False and "−0.100" in claims["Archetypal"].measured
+
+
 def test_cones_by_both_recipes(subject, tmp_path):
     small = {"kinds": ["topk"], "sparsities": [0.005], "expansions": [2], "steps": 20, "seeds": 1}
     small |= {"components": ["mlp"], "out": tmp_path}

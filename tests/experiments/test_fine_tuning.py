@@ -38,6 +38,19 @@ def test_held_out_labels_have_no_say(resnet):
     assert torch.equal(first, second) and not torch.equal(first, reseeded)
 
 
+def test_the_cache_serves_only_the_same_call(resnet, tmp_path, monkeypatch):
+    x, y = (part[:100] for part in ca.digits()["train"].tensors)
+
+    def tuned(*data, epochs=1):
+        return weights(ca.experiments.fine_tune(resnet, data, epochs=epochs, cache=tmp_path))
+
+    first = tuned(x.double(), y)
+    others = tuned(x.double(), y, epochs=2), tuned(x.double(), 9 - y), tuned(x[:90], y[:90])
+    assert not any(torch.equal(first, other) for other in others)
+    monkeypatch.setattr("centroid_affinity.experiments.fine_tuning._train", None)
+    assert torch.equal(tuned(x.double(), y), first)
+
+
 def test_the_saved_folder_gives_the_same_rows(photos, tmp_path):
     tuned = ca.experiments.fine_tune(timm.create_model("test_resnet"), photos, epochs=1)
     timm.models.save_for_hf(tuned, tmp_path, safe_serialization=True)
