@@ -111,13 +111,13 @@ def mean_scores(scores: Array) -> dict[str, float]:
     return dict(zip(("best_atom_correlation", "cone_correlation"), means, strict=True))
 
 
-def _r2_labels(sae: Dictionary, test: Split, device: torch.device, seed: int) -> float:
+def _r2_labels(sae: Dictionary, test: Split, seed: int, quick: bool) -> float:
     """Held-out R² against the labels, or NaN if they or the codes never vary there."""
     rows = test.measured(seed)
-    if not is_quick_to_regress(len(sae.atoms), len(rows)):
+    if quick and not is_quick_to_regress(len(sae.atoms), len(rows)):
         return float("nan")
     try:
-        labels = Reference(test.targets.of_rows(rows), rows, [], 0, device, seed)
+        labels = Reference(test.targets.of_rows(rows), rows, [], 0, sae.atoms.device, seed)
         return labels.compare_codes(sae)[0].scores["r2_held_out"]
     except ConstantCodesError:
         return float("nan")
@@ -128,7 +128,7 @@ def sae_scores(
 ) -> dict[str, float]:
     """What an autoencoder keeps of the rows, the labels and the classes."""
     quality = evaluate(sae, test.rows, device=sae.atoms.device)
-    return _kept(quality) | _label_scores(sae, choice, train, test, seed)
+    return _kept(quality) | _label_scores(sae, choice, train, test, seed, quick=False)
 
 
 def _kept(quality: Evaluation) -> dict[str, float]:
@@ -137,10 +137,10 @@ def _kept(quality: Evaluation) -> dict[str, float]:
 
 
 def _label_scores(
-    sae: Dictionary, choice: Choice, train: Split, test: Split, seed: int
+    sae: Dictionary, choice: Choice, train: Split, test: Split, seed: int, quick: bool = True
 ) -> dict[str, float]:
     device = sae.atoms.device
-    scores = mean_scores(choice.scores) | {"r2_labels": _r2_labels(sae, test, device, seed)}
+    scores = mean_scores(choice.scores) | {"r2_labels": _r2_labels(sae, test, seed, quick)}
     if train.has_classes:
         seen, new = (pooled_codes(sae, s.rows, sparse=True, device=device) for s in (train, test))
         scores["probe_accuracy"] = probe_accuracy(seen, train.labels, new, test.labels)
@@ -189,12 +189,12 @@ class SpaceAudit(Result):
 
 # %% ../../nbs/7_auditing/703_one_space.ipynb #fdb37786
 def bottleneck_reference(
-    train: Split, test: Split, l1: float, device: torch.device, seed: int
+    train: Split, test: Split, l1: float, device: torch.device, seed: int, quick: bool = True
 ) -> tuple[ConceptBottleneck, Reference]:
     """The cones paper's joint bottleneck, and its concepts on the held-out rows."""
     cbm = fit_cbm(train.rows, train.rows.labels, train.row_targets(), device=device, seed=seed)
     bases = "weights", "patterns"
-    return cbm, Reference(cbm, test.measured(seed), bases, l1, device, seed, quick=True)
+    return cbm, Reference(cbm, test.measured(seed), bases, l1, device, seed, quick=quick)
 
 
 class Judge:

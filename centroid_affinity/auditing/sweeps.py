@@ -142,7 +142,8 @@ class Trials:
     @cached_property
     def reference(self) -> Reference:
         c = self.conditions
-        return bottleneck_reference(self.train, self.test, c.l1, c.device, c.seed)[1]
+        # Unlike an audit, a sweep is there to compare R², however long that takes.
+        return bottleneck_reference(self.train, self.test, c.l1, c.device, c.seed, quick=False)[1]
 
     @cached_property
     def nulls(self) -> Nulls:

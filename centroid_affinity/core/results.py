@@ -154,7 +154,8 @@ def judge_gaps(text: str, measured: str, gaps: Collection[Gap]) -> Claim:
     if all(math.isnan(gap.low) for gap in gaps):
         return Claim(text, f"{measured} It takes three seeds to tell this from chance.")
     above, below = sum(gap.low > 0 for gap in gaps), sum(gap.high < 0 for gap in gaps)
-    measured += f" Of {len(gaps)} cases, {above} are for the claim and {below} against."
+    if len(gaps) > 1:
+        measured += f" Cases: {above} for, {below} against, of {len(gaps)}."
     most = len(gaps) / 2
     return judge(text, measured, holds=above > most and not below, fails=below > most and not above)
 
@@ -162,7 +163,7 @@ def judge_gaps(text: str, measured: str, gaps: Collection[Gap]) -> Claim:
 def across_recipes(claims: Mapping[str, Claim]) -> Claim:
     """One claim, from its `claims` under each recipe."""
     first, *others = claims.values()
-    if not others:
+    if all(other == first for other in others):
         return first
     measured = "\n".join(f"{name.capitalize()} recipe: {c.measured}" for name, c in claims.items())
     verdicts = {claim.holds for claim in claims.values()}

@@ -120,8 +120,10 @@ def test_claims_follow_each_models_own_depth():
         ("shallow", "b.2", 0.4),
     ]
     cells = pd.DataFrame(lines, columns=["model", "component", "score"])
-    cells = cells.assign(**dict.fromkeys(["coverage", "r2", "f1", "cone_correlation"], cells.score))
-    cells = cells.assign(error=None, r2_saturated=False, steps=1, k=1, n_atoms=1, kind="topk")
+    cells = cells.assign(
+        **dict.fromkeys(["coverage", "r2_held_out", "f1", "cone_correlation"], cells.score)
+    )
+    cells = cells.assign(error=None, rho_geom=0, rho_act=0, steps=1, k=1, n_atoms=1, kind="topk")
     cells = pd.concat([cells.assign(seed=seed, recipe="default") for seed in range(3)])
     both = [
         cells.assign(space="activations"),
@@ -131,8 +133,8 @@ def test_claims_follow_each_models_own_depth():
     table = pd.concat([pd.concat(both).assign(study="layer"), *others], ignore_index=True)
     result = ConesResult(table, {}, [])
     claim = cone_claims(result)[-1]
-    assert claim.holds is True and "on deep +0.200" in claim.measured
-    assert "on shallow +0.300" in claim.measured and "6 are for the claim" in claim.measured
+    assert claim.holds is True and "+0.200) on deep" in claim.measured
+    assert "+0.300) on shallow" in claim.measured and "2 for, 0 against" in claim.measured
     verdict, figures = space_finding(result)[0]
     assert "better than" in verdict and "+0.600 (+0.600 to +0.600) on deep and +0.500" in figures
 
@@ -145,7 +147,9 @@ def test_a_family_is_held_against_the_mean_of_the_others():
     coverage = {"topk": 0.2, "jumprelu": 0.8, "batchtopk": 0.7, "archetypal": 0.4}
     cells = pd.DataFrame(coverage.items(), columns=["kind", "coverage"])
     cells = cells.assign(model="m", error=None, steps=1, k=1, n_atoms=1, recipe="default")
-    cells = cells.assign(space="activations", component="c")
+    cells = cells.assign(
+        space="activations", component="c", rho_geom=0, rho_act=0, r2_held_out=0, f1=0
+    )
     studies = "sanity", "family", "sparsity", "expansion", "layer"
     table = pd.concat([cells.assign(study=s, seed=n) for s in studies for n in range(3)])
     claims = {claim.text.split()[0]: claim for claim in cone_claims(ConesResult(table, {}, []))}
@@ -193,6 +197,14 @@ def test_the_vote_gives_the_results_of_the_clean_table():
     pd.testing.assert_frame_equal(voted.table, expected.table)
     assert not unvoted.table.f1.equals(expected.table.f1)
     assert f"kept {clean.shape[1]} of {noisy.shape[1]}" in voted.setting["concepts_from"]
+
+
+def test_a_sweep_has_every_r2_at_a_size_where_an_audit_has_none(subject, monkeypatch):
+    options = {"grid": {"component": "mlp", "steps": 20}, "nulls": "none"}
+    expected = ca.sweep(*subject, **options).filter(like="r2")
+    monkeypatch.setattr("centroid_affinity.cones.alignment._MOST_REGRESSED", 4)
+    assert expected.notna().all(axis=None)
+    pd.testing.assert_frame_equal(ca.sweep(*subject, **options).filter(like="r2"), expected)
 
 
 def test_a_saturated_r2_is_marked(subject):
