@@ -132,10 +132,11 @@ def radar(
     for (value, line), colour in zip((means / means.max()).iterrows(), colours, strict=True):
         ax.plot(angles, [*line, line.iloc[0]], c=colour, lw=1.3, label=_label(value))
     ax.set_xticks(angles[:-1], [metric_of(metric).name for metric in metrics], size=8)
+    ax.tick_params(axis="x", pad=9)
     ax.set(ylim=(0, 1.05), yticks=[0.5, 1], yticklabels=[])
     ax.grid(color="0.9")
     columns = 1 if max((len(_label(value)) for value in means.index), default=0) > 12 else 4
-    below: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.12)}
+    below: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.14)}
     ax.legend(frameon=False, fontsize=7, ncols=columns, columnspacing=0.7, handlelength=1, **below)
     return ax
 

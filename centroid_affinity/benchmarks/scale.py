@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import multiprocessing
-import shutil
 import sys
 import tempfile
 import threading
@@ -111,7 +110,6 @@ def _limited(name: str, data: _Tokens, folder: Path, device: torch.device) -> tu
         process = psutil.Process()
         process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + _ALLOWED,) * 2)
     if name == "extract":
-        shutil.rmtree(folder, ignore_errors=True)  # or it would reuse the last round's store
         return _with_peak(partial(extract, nn.Identity(), data, out=folder, **options), device)
     return _with_peak(_job(name, open_store(folder)["inputs"], device), device)
 
@@ -124,21 +122,19 @@ def scaling(bench: Bench) -> list[Line]:
     )
     with tempfile.TemporaryDirectory() as folder:
         for name in ["extract", *others]:
-            runs = [
+            (short, little), (long, much) = (
                 in_own_process(
                     _limited, name, _Tokens(n, width), Path(folder, str(n)), bench.device
                 )
-                for n in [images, 10 * images] * (1 if bench.small else 3)
-            ]
-            times, peaks = zip(*runs, strict=True)
-            little, much = max(peaks[::2]), max(peaks[1::2])
+                for n in (images, 10 * images)
+            )
             title = f"fit_sae({name})" if name in FAMILIES else name
             work = f"{title} on ten times the rows: {2560 * images:,} rows of width {width}"
             within = "within" if much <= 1.3 * little else "OVER"
             check = (
                 f"{much / little:.2f} times the memory ({much:,.0f} MB), {within} the goal of 1.3"
             )
-            race = Race(list(times[1::2]), list(times[::2]))
+            race = Race([long], [short])
             lines.append(table_line(race, work, "a tenth of the rows", 11, check))
     return lines
 

@@ -136,7 +136,7 @@ def space_finding(study: ConesResult) -> list[tuple[str, str]]:
     ]
 
 # %% ../../nbs/8_experiments/851_cones_page.ipynb #496d8830
-_PAPER = ["rho_geom", "rho_act", "coverage", "r2", "match_entropy", "f1"]
+_PAPER = ["rho_geom", "rho_act", "coverage", "r2", "r2_held_out", "match_entropy", "f1"]
 
 # %% ../../nbs/8_experiments/851_cones_page.ipynb #07ee05f9
 def _advice(model: str, cells: pd.DataFrame) -> tuple[str, str]:
@@ -207,7 +207,7 @@ def cones_table(result: ConesResult, study: str) -> Html:
         kind=cells.kind.map(FAMILY_NAMES),
     )
     leading = {
-        "sanity": ["cone_correlation", "r2_held_out"],
+        "sanity": ["cone_correlation"],
         "family": ["active_atoms", *VERDICTS[1:]],
         "layer": ["encoded", "cone_correlation"],
     }
