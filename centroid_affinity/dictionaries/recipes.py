@@ -55,7 +55,7 @@ def recipe_option(name: str) -> dict[str, str]:
 
 def checked_recipes(recipes: str | Iterable[str]) -> list[str]:
     """The names in `recipes`, for an experiment that can train by several."""
-    names = [*recipes] if isinstance(recipes, list | tuple) else [recipes]
+    names: list[Any] = [*recipes] if isinstance(recipes, list | tuple) else [recipes]
     if not names:
         raise InputError("recipes is empty. Give 'default', 'plain' or both.")
     for name in names:
