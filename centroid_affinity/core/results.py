@@ -126,7 +126,7 @@ class Gap(NamedTuple):
 
     def text(self, style: str = ".3f") -> str:
         """The gap and its interval, in the format `style`."""
-        mean, low, high = (format(value, f"+z{style}").replace("-", "−") for value in self)
+        mean, low, high = (format(value, f"+{style}").replace("-", "−") for value in self)
         return mean if math.isnan(self.low) else f"{mean} ({low} to {high})"
 
 
