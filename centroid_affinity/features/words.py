@@ -11,7 +11,6 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -43,6 +42,7 @@ from centroid_affinity.core.files import (
     read_text,
     write_tensors,
 )
+from ..core.html import asset
 from ..core.rows import Rows, gathered
 from ..data.sources import open_data
 from .backbones import from_transformers, loading
@@ -118,7 +118,7 @@ def read_words(words: PathLike | Iterable[str]) -> list[str]:
 def word_list(name: str) -> list[str]:
     """The model-written phrases for the data with this `name`: "birds" or "imagenette"."""
     check_choice("name", name, ["birds", "imagenette"])
-    return (files("centroid_affinity") / "assets" / f"{name}.txt").read_text("utf-8").splitlines()
+    return asset(f"{name}.txt").splitlines()
 
 # %% ../../nbs/3_features/330_words.ipynb #3025bdaf
 DEFAULT_MODEL = "google/siglip-base-patch16-224"
